@@ -1,0 +1,66 @@
+"""Keep icefall, k2 and lhotse training runs alive, and say what went wrong.
+
+Names load on first use, so importing the package does not import torch.
+
+>>> from icefall_stability import next_base_lr
+>>> next_base_lr(0.045)
+0.04
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .checkpoint import average_checkpoints as average_checkpoints
+    from .checkpoint import load_latest_checkpoint as load_latest_checkpoint
+    from .checkpoint import save_checkpoint as save_checkpoint
+    from .doctor.alignment import Alignable as Alignable
+    from .err import GradScaleTooSmallError as GradScaleTooSmallError
+    from .err import StabilityError as StabilityError
+    from .err import TrainingAborted as TrainingAborted
+    from .err import raise_grad_scale_is_too_small_error as raise_grad_scale_is_too_small_error
+    from .grad_scale import check_grad_scale as check_grad_scale
+    from .guard import Guard as Guard
+    from .guard import GuardConfig as GuardConfig
+    from .guard import Step as Step
+    from .guard import read_quarantine as read_quarantine
+    from .lr.backoff import back_off_base_lr as back_off_base_lr
+    from .lr.backoff import next_base_lr as next_base_lr
+    from .lr.schedule import WarmupAnneal as WarmupAnneal
+    from .sampling import BatchShuffleSampler as BatchShuffleSampler
+    from .sampling import StableBucketingSampler as StableBucketingSampler
+
+_HOMES = {
+    "Alignable": ".doctor.alignment",
+    "BatchShuffleSampler": ".sampling",
+    "GradScaleTooSmallError": ".err",
+    "Guard": ".guard",
+    "GuardConfig": ".guard",
+    "StabilityError": ".err",
+    "StableBucketingSampler": ".sampling",
+    "Step": ".guard",
+    "TrainingAborted": ".err",
+    "WarmupAnneal": ".lr.schedule",
+    "average_checkpoints": ".checkpoint",
+    "back_off_base_lr": ".lr.backoff",
+    "check_grad_scale": ".grad_scale",
+    "load_latest_checkpoint": ".checkpoint",
+    "next_base_lr": ".lr.backoff",
+    "raise_grad_scale_is_too_small_error": ".err",
+    "read_quarantine": ".guard",
+    "save_checkpoint": ".checkpoint",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,96 @@
+"""One call in place of an icefall recipe's grad-scale block."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Mapping
+from typing import Any, Callable
+
+from .err import raise_grad_scale_is_too_small_error
+
+WARN_BELOW = 0.01
+COLLAPSED_BELOW = 1.0e-05
+
+# Per rule: how often the scale is read, and the (period, limit) pairs that double it.
+_GROWTH = {
+    "standard": (100, ((100, 8.0), (400, 32.0))),
+    "cautious": (100, ((100, 1.0), (400, 8.0))),
+    "eager": (1, ((25, 2.0), (100, 8.0), (400, 32.0))),
+}
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def check_grad_scale(
+    scaler: Any,
+    batch_idx: int,
+    *,
+    params: Mapping[str, Any] | None = None,
+    save_bad_model: Callable[..., None] | None = None,
+    growth: str = "eager",
+    on_first_warning: Callable[[], None] | None = None,
+) -> float:
+    """Warn about a small gradient scale, raise on a collapsed one, and regrow it.
+
+    Call it after ``scaler.update()`` or ``guard.step()``, on every rank. It reads the device
+    once a call. With the two rules that act every 100 batches, you may call it only then.
+
+    Args:
+      scaler: A ``GradScaler``. None or a disabled one is left alone.
+      batch_idx: The batch's number in its epoch.
+      params: The recipe's ``params``, for a more specific error.
+      save_bad_model: Called with ``suffix="-first-warning"`` when this scaler first falls
+        under 0.01, and with no argument before the error under 1e-5.
+      growth: Which of icefall's rules doubles the scale.
+        ``"eager"`` (librispeech/zipformer): under 2 every 25 batches, under 8 every 100,
+        under 32 every 400. ``"standard"`` (most newer recipes): the last two of those.
+        ``"cautious"`` (pruned_transducer_stateless7): under 1 every 100, under 8 every 400.
+      on_first_warning: Called after that first save, say to register inf-check hooks.
+
+    Returns:
+      The scale as it was found, before any growth; 1.0 without a scaler.
+
+    >>> import torch
+    >>> check_grad_scale(torch.cuda.amp.GradScaler(enabled=False), batch_idx=100)
+    1.0
+    """
+    if growth not in _GROWTH:
+        raise ValueError(f"growth is {growth!r}; choose one of {', '.join(_GROWTH)}.")
+    if scaler is None or not scaler.is_enabled():
+        return 1.0
+    scale = float(scaler.get_scale())
+    interval, doublings = _GROWTH[growth]
+    if batch_idx % interval:
+        return scale
+
+    if not scale >= WARN_BELOW:
+        if scaler not in _warned:
+            _warned.add(scaler)
+            _save(save_bad_model, suffix="-first-warning")
+            if on_first_warning is not None:
+                on_first_warning()
+        logging.warning(f"Grad scale is small: {scale}")
+    if not scale >= COLLAPSED_BELOW:
+        _save(save_bad_model)
+        raise_grad_scale_is_too_small_error(scale, params=params)
+    if any(batch_idx % period == 0 and scale < limit for period, limit in doublings):
+        set_scale(scaler, scale * 2.0)
+    return scale
+
+
+def set_scale(scaler: Any, scale: float) -> None:
+    """Set the scale, also on a scaler that has not scaled a loss yet."""
+    if getattr(scaler, "_scale", None) is None:
+        scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+    else:
+        scaler.update(scale)
+
+
+def _save(save_bad_model: Callable[..., None] | None, **suffix: str) -> None:
+    if save_bad_model is None:
+        return
+    try:
+        save_bad_model(**suffix)
+    except (OSError, RuntimeError) as error:  # a full disk must not hide the diagnosis
+        logging.error(f"Could not save the bad model: {error}")

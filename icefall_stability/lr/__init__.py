@@ -1,0 +1,1 @@
+"""Learning rates: backing ``base_lr`` off, and warm-up and annealing schedules."""

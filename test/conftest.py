@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests run side by side and start processes of their own: one thread each is fastest.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder with real speech and logs, which is not part of the repository."""
+    beside = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("ICEFALL_STABILITY_DATA", beside))
+    if not folder.is_dir():
+        pytest.skip(f"no real speech and logs at {folder}; set ICEFALL_STABILITY_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def icefall_root():
+    """A checkout of k2-fsa/icefall."""
+    if not os.environ.get("ICEFALL_ROOT"):
+        pytest.skip("set ICEFALL_ROOT to a checkout of k2-fsa/icefall")
+    return Path(os.environ["ICEFALL_ROOT"])
