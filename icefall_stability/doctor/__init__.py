@@ -1,0 +1,1 @@
+"""Diagnosis without a GPU: ``run`` reads logs and checkpoints, ``data`` reads cut manifests."""

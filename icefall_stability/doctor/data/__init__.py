@@ -1,0 +1,1 @@
+"""``check-data``: manifests -> problems -> a report and a cleaned manifest."""
