@@ -1,0 +1,134 @@
+"""How many of icefall's training scripts `patch` edits, and how well. Writes nothing there.
+
+python -m benchmarks.patch ICEFALL_ROOT [--reasons]
+"""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from icefall_stability.patch.files import ScriptFile, imported_names, links_to, neighbours
+from icefall_stability.patch.source import Patched, patch_source
+from icefall_stability.patch.syntax import Unfit
+
+BLOCK, SCALER, SAMPLER, PLAIN = GROUPS = (
+    "with a grad-scale block",
+    "with a scaler and no block",
+    "data modules with DynamicBucketingSampler",
+    "training scripts with no scaler",
+)
+
+
+@dataclass
+class Row:
+    name: str
+    group: str
+    before: str
+    after: Patched
+    refusal: str
+    seconds: float
+
+    @property
+    def edited(self) -> bool:
+        return self.after.code != self.before
+
+    def has(self, level: str, words: str = "") -> bool:
+        outcome = self.after.levels.get(level)
+        return outcome is not None and any(words in what for what in outcome.done)
+
+
+def group_of(code: str) -> str | None:
+    if "cur_grad_scale < " in code:
+        return BLOCK
+    if "def train_one_epoch" in code:
+        return SCALER if "scaler.scale(" in code else PLAIN
+    return SAMPLER if "train_sampler = DynamicBucketingSampler(" in code else None
+
+
+def survey(root: Path) -> list[Row]:
+    rows = []
+    for path in sorted((root / "egs").rglob("*.py")):
+        file = None if path.is_symlink() else ScriptFile.read(path)
+        group = file and group_of(file.code)
+        if not file or not group:
+            continue
+        start, homes = time.process_time(), [file.path, *links_to(file.path, path)]
+        try:
+            exported = imported_names(homes, neighbours(homes))
+            after, refusal = patch_source(file.code, exported=exported), ""
+        except Unfit as reason:
+            after, refusal = Patched(file.code, {}), str(reason)
+        name = str(path.relative_to(root / "egs"))
+        rows.append(Row(name, group, file.code, after, refusal, time.process_time() - start))
+    return rows
+
+
+def lint(code: str) -> Counter[str]:
+    """Syntax errors, and undefined, unused and shadowed names, as ruff sees them."""
+    command = [
+        "ruff",
+        "check",
+        "--isolated",
+        "--select",
+        "F",
+        "--output-format",
+        "concise",
+        "--quiet",
+        "-",
+    ]
+    found = subprocess.run(
+        [sys.executable, "-m", *command], input=code, text=True, capture_output=True
+    )
+    if found.stderr:
+        raise RuntimeError(found.stderr)
+    return Counter(re.sub(r"^\S+ |from line \d+", "", line) for line in found.stdout.splitlines())
+
+
+def changed_lines(row: Row) -> int:
+    diff = difflib.unified_diff(row.before.splitlines(), row.after.code.splitlines(), n=0)
+    return sum(line[0] in "+-" for line in list(diff)[2:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, help="a checkout of k2-fsa/icefall")
+    parser.add_argument("--reasons", action="store_true", help="list what was left out, and why")
+    args = parser.parse_args()
+    rows = survey(args.root)
+    print(
+        "| Files | All | Edited | Helpers | Guard | Guarded validation | New lint | Median diff |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for group in GROUPS:
+        members = [row for row in rows if row.group == group]
+        edited = [row for row in members if row.edited]
+        cells = [
+            len(members),
+            len(edited),
+            sum(row.has("helpers") for row in edited),
+            sum(row.has("guard") for row in edited),
+            sum(row.has("guard", "validation") for row in edited),
+            sum(bool(lint(row.after.code) - lint(row.before)) for row in edited),
+            f"{statistics.median([changed_lines(row) for row in edited] or [0]):.0f} lines",
+        ]
+        print(f"| {group} | {' | '.join(map(str, cells))} |")
+    seconds = [row.seconds for row in rows if row.group == BLOCK]
+    print(f"\nMedian CPU time for a script with a block: {statistics.median(seconds):.2f} s")
+    for row in rows if args.reasons else ():
+        said = [row.refusal, *(o.left_out for o in row.after.levels.values())]
+        said += [note for outcome in row.after.levels.values() for note in outcome.notes]
+        for reason in filter(None, said):
+            print(f"{row.group}: {row.name}: {reason.splitlines()[0]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Add the helpers, the sampler and the guard to an icefall recipe, in place.
+
+    icefall-stability patch zipformer/train.py zipformer/asr_datamodule.py --diff
+
+Levels:
+  helpers  check_grad_scale in place of the grad-scale block, with the script's growth rule
+  sampler  StableBucketingSampler for training
+  guard    the guard around the step and validation, with its state in the checkpoints
+
+A level that does not fit a script is left out, and the edit left to do is printed.
+A second run changes nothing. Exits with 1 if a script could not be edited at all.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..err import InputError
+from ..patch.report import patch_file
+from ..patch.source import LEVELS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "scripts",
+        nargs="+",
+        type=Path,
+        metavar="SCRIPT",
+        help="a training script or a data module; a folder means its train.py and *datamodule.py",
+    )
+    parser.add_argument("--diff", action="store_true", help="print the edit, and write nothing")
+    parser.add_argument(
+        "--levels",
+        type=_levels,
+        default=LEVELS,
+        metavar="LEVEL[,LEVEL]",
+        help=f"which of {', '.join(LEVELS)} to apply (default: all)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    files: dict[Path, Path] = {}
+    for given in args.scripts:
+        for path in _scripts(given):
+            files.setdefault(path.resolve(), path)
+    failed = False
+    for path in files.values():
+        report = patch_file(path, args.levels, write=not args.diff, together_with=files)
+        # With --diff, standard output is the diff alone, so that it can be piped.
+        print(report, file=sys.stderr if args.diff or report.failed else sys.stdout, flush=True)
+        sys.stdout.buffer.write(report.diff)
+        sys.stdout.flush()
+        failed |= report.failed
+    return int(failed)
+
+
+def _levels(value: str) -> list[str]:
+    levels = [word.strip() for word in value.split(",")]
+    for level in levels:
+        if level not in LEVELS:
+            raise argparse.ArgumentTypeError(f"{level!r} is not one of {', '.join(LEVELS)}")
+    return levels
+
+
+def _scripts(path: Path) -> list[Path]:
+    if path.is_dir():
+        found = [*path.glob("train.py"), *sorted(path.glob("*datamodule.py"))]
+        if not found:
+            raise InputError(f"{path} has no train.py or asr_datamodule.py; name the scripts.")
+        return [script for path in found for script in _scripts(path)]
+    if not path.is_file():
+        what = "is a symlink that leads nowhere" if path.is_symlink() else "is not a file"
+        raise InputError(f"{path} {what}; give a recipe's train.py. Nothing was edited.")
+    return [path]

@@ -1,0 +1,140 @@
+"""Patch one file, and say what happened to it."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .files import ScriptFile, imported_names, links_to, neighbours, shown
+from .sampler import NEW, OLD, SKIPS_BATCHES
+from .source import LEVELS, Outcome, patch_source
+from .syntax import Unfit
+
+_LISTED = 3
+
+
+@dataclass
+class Report:
+    path: Path
+    status: str = "not edited"
+    failed: bool = True
+    levels: dict[str, Outcome] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    diff: bytes = b""
+
+    def __str__(self) -> str:
+        entries = []
+        for level, outcome in self.levels.items():
+            entries += [f"{level}: {what}" for what in outcome.done]
+            if outcome.left_out:
+                entries.append(f"{level}: LEFT OUT, as {outcome.left_out}")
+            entries += [f"{level}: {note}" for note in outcome.notes]
+        return "\n".join([f"{self.path}: {self.status}", *map(_entry, entries + self.notes)])
+
+
+def patch_file(
+    path: Path, levels: Collection[str], write: bool, together_with: Collection[Path] = ()
+) -> Report:
+    """Edit a script in place, or only work out the diff.
+
+    Args:
+      together_with: The real paths of all files in this command, which need no reminder.
+    """
+    report = Report(path)
+    try:
+        file = ScriptFile.read(path)
+        links = links_to(file.path, path)
+        others = neighbours([file.path, *links])
+        patched = patch_source(file.code, levels, imported_names([file.path, *links], others))
+        changed = patched.code != file.code
+        if changed and write:
+            file.write(patched.code)
+        elif changed:
+            report.diff = file.diff(patched.code)
+    except (Unfit, OSError) as error:
+        report.status = f"not edited: {error}"
+        return report
+
+    report.levels = patched.levels
+    outcomes = patched.levels.values()
+    if changed:
+        report.status, report.failed = "edited" if write else "would be edited", False
+        others = {p: code for p, code in others.items() if p.resolve() not in together_with}
+        report.notes = _sharing(path, file.path, links) + _reminders(report, patched.code, others)
+    elif any(outcome.present for outcome in outcomes):
+        report.status, report.failed = "already patched", False
+    elif not any(outcome.left_out or outcome.notes for outcome in outcomes):
+        rest = patch_source(file.code, set(LEVELS) - set(levels)).levels.values()
+        if any(outcome.done or outcome.present for outcome in rest):
+            report.status, report.failed = "nothing to do at the levels asked for", False
+        else:
+            report.status += ": found no training loop, grad-scale block or training sampler"
+    return report
+
+
+def _sharing(given: Path, real: Path, links: list[Path]) -> list[str]:
+    rest = [link for link in links if link != given.parent.resolve() / given.name]
+    said = [f"This is a symlink: the edit goes to {shown(real)}."] if given.is_symlink() else []
+    if rest:
+        count = f"{len(rest)} other recipe" + ("s share" if len(rest) > 1 else " shares")
+        said.append(f"{count} that file through a symlink: {_some(rest)}.")
+    if given.is_symlink():
+        said.append("To change one recipe only, first replace its symlink with a copy.")
+    return [" ".join(said)] if said else []
+
+
+def _reminders(report: Report, code: str, others: dict[Path, str]) -> list[str]:
+    """The sampler level has a half in the data module and a half in the training scripts."""
+    if "sampler" not in report.levels:
+        return []
+    unpatched = {path: other for path, other in others.items() if NEW not in other}
+    if f"{NEW}(" in code:
+        skipping = [
+            path
+            for path, other in unpatched.items()
+            if SKIPS_BATCHES.search(other) and "sampler_state_dict=" in other
+        ]
+        advice = (
+            f"Left to do: with --start-batch, {len(skipping)} of the scripts that use this file"
+            " would skip batches that the new sampler has left out already. Run\n"
+            f"    icefall-stability patch --levels sampler {_words(skipping)}"
+        )
+        return [advice] if skipping else []
+    modules = [
+        path
+        for path, other in unpatched.items()
+        if path.parent == report.path.parent.resolve()
+        and f"{OLD}(" in other
+        and f"from {path.stem} import" in code
+        and "def train_dataloaders" in other
+    ]
+    advice = (
+        "The sampler is built in another file. For batches without tails and an exact"
+        f" --start-batch, run\n    icefall-stability patch {_words(modules)}"
+    )
+    return [advice] if modules else []
+
+
+def _words(paths: list[Path]) -> str:
+    return shlex.join(map(shown, paths))
+
+
+def _some(paths: list[Path]) -> str:
+    folders = ["/".join(path.parent.parts[-3:]) for path in paths[:_LISTED]]
+    return ", ".join(folders) + (f" and {len(paths) - _LISTED} more" if paths[_LISTED:] else "")
+
+
+def _entry(entry: str) -> str:
+    first, _, rest = entry.partition("\n")
+    head = textwrap.fill(
+        first,
+        96,
+        initial_indent="  - ",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return f"{head}\n{textwrap.indent(rest, '    ')}" if rest else head

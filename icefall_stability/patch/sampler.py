@@ -1,0 +1,146 @@
+"""The second level: ``StableBucketingSampler`` for training, and what it asks of the loop."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+import libcst as cst
+
+from .imports import ours
+from .result import Attempt
+from .script import Script
+from .syntax import Unfit, assigned, callee, names, quote, statement, text
+from .totals import protect_divisions
+
+OLD, NEW = "DynamicBucketingSampler", "StableBucketingSampler"
+SKIPS_BATCHES = re.compile(r"params\.get\(['\"]cur_batch_idx['\"], 0\)")
+ARGUMENTS = frozenset(
+    [
+        "max_duration",
+        "max_cuts",
+        "num_buckets",
+        "shuffle",
+        "drop_last",
+        "buffer_size",
+        "shuffle_buffer_size",
+        "seed",
+        "world_size",
+        "rank",
+        "quadratic_duration",
+        "num_cuts_for_bins_estimate",
+        "duration_bins",
+    ]
+)
+
+BY_HAND = f"""\
+Where the training sampler is built:
+    train_sampler = {NEW}(cuts_train, max_duration=..., ...)"""
+
+
+def add_sampler(attempt: Attempt) -> None:
+    """Swap the class in a data module; in a training script, make resuming agree with it."""
+    script = attempt.script
+    attempt.present = NEW in ours(script)
+    spellings = {OLD} | {
+        node.asname for node in script.nodes if isinstance(node, ast.alias) and node.name == OLD
+    }
+    built: list[Any] = [node for node in script.nodes if callee(node) in spellings]
+    training = [call for call in built if _for_training(script, call)]
+    for call in training:
+        _check(script, call)
+        script.edit(call, lambda old: old.with_changes(func=cst.Name(NEW)))
+        _rename_in_log(script, call)
+        attempt.did(f"{NEW} for training; validation and test keep their samplers")
+    if not (training or attempt.present) and _builds_train_loader(script):
+        raise Unfit(f"it builds no {OLD} for training")
+    _stop_skipping(attempt)
+    attempt.commit()
+    _allow_empty_epoch(attempt)
+
+
+def _builds_train_loader(script: Script) -> bool:
+    return any(
+        isinstance(node, ast.FunctionDef) and node.name.startswith("train_dataloader")
+        for node in script.nodes
+    )
+
+
+def _for_training(script: Script, call: ast.Call) -> bool:
+    """Judged by the nearest name that says: the variable, the cuts, then the function."""
+    function = script.enclosing(call, ast.FunctionDef)
+    labels = [assigned(script.parent(call)), *map(text, call.args[:1])]
+    for label in [*labels, function.name if function else ""]:
+        words = set(re.findall("[a-z]+", label.lower()))
+        if words & {"valid", "validation", "val", "dev", "test", "eval"}:
+            return False
+        if words & {"train", "training"}:
+            return True
+    return False
+
+
+def _check(script: Script, call: ast.Call) -> None:
+    if len(call.args) != 1 or isinstance(call.args[0], ast.Starred):
+        raise Unfit(f"{NEW} takes one CutSet, and {quote(call)} may pass several")
+    for keyword in call.keywords:
+        if keyword.arg not in ARGUMENTS:
+            raise Unfit(f"{NEW} may not take `{text(keyword)}`")
+    if "max_duration" not in {keyword.arg for keyword in call.keywords}:
+        raise Unfit(f"{quote(call)} sets no max_duration")
+    for node in script.nodes:
+        if callee(node) == "isinstance" and OLD in text(node):
+            raise Unfit(f"{quote(node)} would change its answer")
+
+
+def _rename_in_log(script: Script, call: ast.Call) -> None:
+    def rename(old: cst.Call) -> cst.Call:
+        string: Any = old.args[0].value
+        if not isinstance(string, cst.SimpleString):
+            return old
+        return old.with_deep_changes(string, value=string.value.replace(OLD, NEW))
+
+    for sibling in script.block(script.enclosing(call, ast.stmt)):
+        if re.fullmatch(rf"logging\.info\('Using {OLD}\.?'\)", text(sibling)):
+            script.edit(sibling.value, rename)  # type: ignore[attr-defined]
+
+
+def _restores_sampler(script: Script) -> bool:
+    return any(
+        isinstance(node, ast.keyword) and node.arg == "sampler_state_dict" for node in script.nodes
+    )
+
+
+def _stop_skipping(attempt: Attempt) -> None:
+    """Some loops skip the batches before a checkpoint, which our sampler has left out already."""
+    script = attempt.script
+    if attempt.present or not _restores_sampler(script):
+        return
+    node: Any
+    for node in script.nodes:
+        if not (assigned(node) and node.value and SKIPS_BATCHES.fullmatch(text(node.value))):
+            continue
+        function = script.enclosing(node, ast.FunctionDef)
+        siblings = script.block(node)
+        if function is None or node is siblings[-1] or "train_dl" not in names(function):
+            raise Unfit(f"{quote(node)} would skip batches that {NEW} has left out already")
+        code = (
+            f"if isinstance(train_dl.sampler, {NEW}):\n"
+            f"    {assigned(node)} = 0  # this sampler resumes at the right batch by itself"
+        )
+        following = siblings[siblings.index(node) + 1]
+        script.insert_before(following, statement(code))
+        attempt.did(f"no second skip of batches when {NEW} resumes")
+
+
+def _allow_empty_epoch(attempt: Attempt) -> None:
+    """Resuming from a checkpoint at an epoch's last batch leaves that epoch nothing to do."""
+    script = attempt.script
+    if not _restores_sampler(script):
+        return
+    for function in script.functions:
+        if "train_dl" in names(function) and protect_divisions(script, function):
+            attempt.did("an epoch with no batches left after a resume ends cleanly")
+    attempt.present |= any(
+        isinstance(node, ast.IfExp) and text(node.orelse) == "float('inf')" for node in script.nodes
+    )

@@ -1,0 +1,55 @@
+"""A loop's running totals, which stay empty for as long as no batch counts."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+import libcst as cst
+
+from .script import Script
+from .syntax import WIDTH, assigned, callee, find, text
+
+
+def trackers(function: ast.FunctionDef) -> dict[str, str]:
+    """The variables that start as an empty tracker, each with the call that makes it."""
+    return {
+        assigned(node): text(node.value)
+        for node in find(function, ast.Assign)
+        if assigned(node) and callee(node.value).endswith("Tracker") and not node.value.args
+    }
+
+
+def protect_divisions(script: Script, function: ast.FunctionDef, *also: str) -> bool:
+    """Make ``a / total["frames"]`` infinite, so never a new best, when there are no frames."""
+    totals, changed = {*trackers(function), *also}, False
+    for division in find(function, ast.BinOp):
+        count = division.right
+        if not (isinstance(division.op, ast.Div) and isinstance(count, ast.Subscript)):
+            continue
+        tests = [up.test for up in script.ancestors(division) if hasattr(up, "test")]
+        if text(count.value) not in totals or any(text(count) in text(test) for test in tests):
+            continue
+        script.edit(division, _protector(script, division))
+        changed = True
+    return changed
+
+
+def _protector(script: Script, division: ast.BinOp) -> Any:
+    whole = script.enclosing(division, ast.stmt)
+    alone = script.parent(division) is whole
+    in_string = script.enclosing(division, ast.JoinedStr) is not None
+
+    def protect(old: cst.BinaryOperation) -> cst.BaseExpression:
+        count = script.module.code_for_node(old.right)
+        mark = "'" if in_string and '"' not in count else '"'
+        tail = f" if {count} else float({mark}inf{mark})"
+        if not alone:
+            code = f"(_{tail})"
+        elif (division.end_col_offset or 0) + len(tail) <= WIDTH:
+            code = f"_{tail}"
+        else:
+            code = f"(\n    _{tail}\n)"
+        return cst.parse_expression(code).with_changes(body=old)
+
+    return protect
