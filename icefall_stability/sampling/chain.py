@@ -1,0 +1,158 @@
+"""Looks through a lazy CutSet's chain of iterators, and copies it for one pass.
+
+The copy makes a pass a function of the seed and the epoch, so that every rank, and a resumed
+run, sees the same cuts. The user's own objects are never changed. What is not known here is
+iterated as it is, and planned in windows.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from lhotse import CutSet
+
+from .manifest import ManifestReader
+
+# lhotse's own maps that give the same cuts on every pass.
+_STEADY_MAPS = {
+    "_add_features_path_prefix_single",
+    "_add_recording_path_prefix_single",
+    "_cut_into_windows_single",
+    "_drop_alignments",
+    "_drop_features",
+    "_drop_recordings",
+    "_drop_supervisions",
+    "_extend_by",
+    "_fill_supervision",
+    "_filter_supervisions",
+    "_merge_supervisions",
+    "_normalize_loudness",
+    "_pad",
+    "_perturb_speed",
+    "_perturb_tempo",
+    "_perturb_volume",
+    "_resample",
+    "_trim_to_alignments_single",
+    "_trim_to_supervision_groups_single",
+    "_trim_to_supervisions_single",
+}
+
+# lhotse's iterators, and the attribute that holds each one's input.
+_INPUTS = {
+    "LazyCutMixer": "source",
+    "LazyFilter": "iterator",
+    "LazyFlattener": "iterator",
+    "LazyInfiniteApproximateMultiplexer": "iterators",
+    "LazyIteratorChain": "iterators",
+    "LazyIteratorMultiplexer": "iterators",
+    "LazyMapper": "iterator",
+    "LazyRepeater": "iterator",
+    "LazyShuffler": "iterator",
+    "LazySlicer": "iterator",
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What can be told about a source without reading it."""
+
+    varies: bool = False
+    """Two passes may give different cuts, and not just another order."""
+    endless: bool = False
+    unknown: bool = False
+    """Part of it is opaque: it may be endless, carry audio, or be readable only once."""
+    manifest_bytes: int = 0
+    """A low estimate of its manifests' size as text."""
+
+
+def survey(node: Any) -> Traits:
+    """The traits of a CutSet, or of one link of its chain.
+
+    >>> survey(CutSet([]).repeat()).endless, survey(CutSet([]).repeat(2)).endless
+    (True, False)
+    """
+    if isinstance(node, CutSet):
+        return survey(node.data)
+    if isinstance(node, (list, tuple, dict)):
+        return Traits()
+    kind = _kind(node)
+    if kind == "LazyManifestIterator" and _is_path(node.path):
+        size = os.path.getsize(node.path) if os.path.isfile(node.path) else 0
+        return Traits(manifest_bytes=size * (5 if str(node.path).endswith(".gz") else 1))
+    if kind not in _INPUTS:
+        return Traits(varies=True, unknown=True)
+
+    inputs = getattr(node, _INPUTS[kind])
+    parts = [survey(part) for part in (inputs if _INPUTS[kind] == "iterators" else [inputs])]
+    stops_early = kind == "LazyIteratorMultiplexer" and node.stop_early
+    return Traits(
+        varies=any(part.varies for part in parts)
+        or stops_early
+        or kind in ("LazyCutMixer", "LazySlicer")
+        or (kind == "LazyMapper" and not _is_steady(node)),
+        endless=(all if stops_early else any)(part.endless for part in parts)
+        or kind == "LazyInfiniteApproximateMultiplexer"
+        or (kind == "LazyRepeater" and node.times is None),
+        unknown=any(part.unknown for part in parts),
+        manifest_bytes=0 if stops_early else sum(part.manifest_bytes for part in parts),
+    )
+
+
+def copy_for_pass(node: Any, epoch: int, rng: random.Random, shared: bool) -> Any:
+    """A copy of the chain, wound to ``epoch``.
+
+    Args:
+      rng: Seeds the links that would draw from a generator of the process.
+      shared: Several ranks divide this pass, so even a "trng" order must agree between them.
+    """
+    if isinstance(node, CutSet):
+        return CutSet(copy_for_pass(node.data, epoch, rng, shared))
+    kind = _kind(node)
+    if kind == "LazyManifestIterator" and _is_path(node.path):
+        return ManifestReader(node.path)
+    if kind not in _INPUTS and kind != "LazySharIterator":
+        return node
+
+    twin = object.__new__(type(node))  # copy.copy would share lhotse's __dict__
+    vars(twin).update(vars(node))
+    if _INPUTS.get(kind) == "iterators":
+        twin.iterators = [copy_for_pass(part, epoch, rng, shared) for part in node.iterators]
+    elif kind in _INPUTS:
+        inner = getattr(node, _INPUTS[kind])
+        setattr(twin, _INPUTS[kind], copy_for_pass(inner, epoch, rng, shared))
+
+    drawn, seed = rng.getrandbits(31), getattr(node, "seed", 0)
+    if seed is None or (shared and isinstance(seed, str)):
+        twin.seed = drawn
+    if kind == "LazyShuffler":
+        twin.rng = random.Random(drawn)
+    elif kind == "LazyIteratorChain":
+        twin.num_iters = epoch
+    elif kind == "LazySharIterator":
+        twin.epoch = epoch
+    elif kind == "LazyCutMixer":
+        twin.mix_in_cuts = copy_for_pass(node.mix_in_cuts, epoch, rng, shared)
+        twin.num_times_iterated = epoch if getattr(node, "stateful", False) else 0
+    return twin
+
+
+def _kind(node: Any) -> str:
+    """The name of one of lhotse's own classes. A user's subclass may do anything."""
+    return type(node).__name__ if type(node).__module__.startswith("lhotse.") else ""
+
+
+def _is_path(path: Any) -> bool:
+    return isinstance(path, (str, os.PathLike)) and str(path) != "-"
+
+
+def _is_steady(mapper: Any) -> bool:
+    def among(function: Any, names: set[str]) -> bool:
+        function = getattr(function, "func", function)
+        ours = str(getattr(function, "__module__", "")).startswith("lhotse.")
+        return ours and getattr(function, "__name__", "") in names
+
+    chooser = getattr(mapper, "apply_fn", None)
+    return among(mapper.fn, _STEADY_MAPS) and (chooser is None or among(chooser, {"is_cut"}))

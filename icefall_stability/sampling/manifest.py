@@ -1,0 +1,54 @@
+"""Reads a JSONL manifest as lhotse does, but takes BOMs and blank lines, and names a fault."""
+
+from __future__ import annotations
+
+import codecs
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from lhotse.serialization import decode_json_line, deserialize_item, open_best
+
+from ..err import InputError
+
+
+class ManifestReader:
+    """Stands in for lhotse's ``LazyManifestIterator`` in the sampler's copy of a chain."""
+
+    def __init__(self, path: Any) -> None:
+        self.path = path
+
+    def __iter__(self) -> Iterator[Any]:
+        number = 0
+        try:
+            with open_best(self.path, "rb") as lines:
+                for number, line in enumerate(lines, start=1):
+                    line = line.removeprefix(codecs.BOM_UTF8).strip()
+                    if line:
+                        yield self._parse(line, number)
+        except (EOFError, zlib.error) as error:
+            raise InputError(
+                f"{self.path} is truncated or damaged after line {number} ({error})."
+                " Copy or write the manifest again."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot read the manifest {self.path}: {error}") from error
+
+    def _parse(self, line: bytes, number: int) -> Any:
+        try:
+            if b"\0" in line[:4]:
+                raise ValueError("it looks like UTF-16")
+            fields = decode_json_line(line.decode())
+        except ValueError as error:
+            raise InputError(
+                f"{self.path}, line {number} is not valid JSON ({error}). The manifest is"
+                " truncated or damaged, or is not UTF-8 with one cut a line. Write it again."
+            ) from error
+        try:
+            name = fields.get("id") if isinstance(fields, dict) else None
+            return deserialize_item(fields)
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.path}, line {number} (id {name!r}) is not a cut that lhotse can read"
+                f" ({type(error).__name__}: {error}). Mend or remove that line."
+            ) from error

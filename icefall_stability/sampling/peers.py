@@ -1,0 +1,81 @@
+"""Compares notes with the other ranks through the process group's store.
+
+A collective would hang when only some ranks use a sampler, as in validation on rank 0, and
+would have to be ordered with the training loop's own. The store has neither problem.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..err import InputError
+
+_PATIENCE = 10.0  # seconds
+_built_at: Counter[str] = Counter()
+
+
+class Peers:
+    """The samplers that the same line of code built on the other ranks."""
+
+    def __init__(self, world_size: int, rank: int) -> None:
+        self._world_size, self._rank = world_size, rank
+        self._seen: set[str] = set()
+        self._worth_waiting = True
+        here = os.path.dirname(__file__)
+        site = next(
+            f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+            for frame, line in traceback.walk_stack(None)
+            if os.path.dirname(frame.f_code.co_filename) != here
+        )
+        _built_at[site] += self._store() is not None
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._prefix = f"icefall_stability/sampler/{restart}/{site}/{_built_at[site]}"
+
+    def first(self, topic: str, value: str) -> str | None:
+        """The value of the first rank to offer one; None without a process group."""
+        store = self._store()
+        return store and store.compare_set(f"{self._prefix}/{topic}", "", value).decode()
+
+    def confirm(self, topic: str, view: str, wait: bool) -> None:
+        """Raise if another rank has another ``view``.
+
+        A rank that differs from the first always raises. With ``wait``, those that came before it
+        stay a while to raise too, instead of going on into a collective that it will never join.
+        """
+        store = self._store()
+        if store is None or topic in self._seen:
+            return
+        key, mine = f"{self._prefix}/{topic}", f"rank {self._rank} has {view}"
+        first = str(self.first(topic, mine))
+        if not first.endswith(f" has {view}"):
+            store.set(f"{key}/conflict", f"{first}, but {mine}")
+            store.add(f"{key}/conflicts", 1)
+        store.add(f"{key}/ranks", 1)
+        deadline = time.monotonic() + _PATIENCE
+        while wait and self._worth_waiting and store.add(f"{key}/ranks", 0) < self._world_size:
+            self._worth_waiting = time.monotonic() < deadline
+            time.sleep(0.01)
+        if store.add(f"{key}/conflicts", 0):
+            raise InputError(
+                "The ranks see different cuts or sampler settings, so they would overlap, or take"
+                f" different numbers of steps and hang: {store.get(f'{key}/conflict').decode()}."
+                " Give every rank the same manifests, filters, settings and seed. If each rank is"
+                " meant to read its own share of the data, pass world_size=1, rank=0."
+            )
+        self._seen.add(topic)
+
+    def _store(self) -> Any:
+        if self._world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return None
+        if (dist.get_world_size(), dist.get_rank()) != (self._world_size, self._rank):
+            return None
+        if torch.utils.data.get_worker_info() is not None:
+            return None
+        return dist.distributed_c10d._get_default_store()

@@ -1,0 +1,183 @@
+"""Turns a source and a position into the legs that are left of the epoch."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from lhotse.dataset.dataloading import get_rank
+
+from ..err import InputError
+from .index import Index
+from .leg import Leg, checked, join
+from .peers import Peers
+from .plan import ORDINARY_SECONDS, Limits, Plan, typical_duration
+from .position import Position
+from .reader import NO_CUTS, Reader
+from .source import PrivateRandom, Windows
+
+logger = logging.getLogger(__name__)
+
+_SOURCE, _FILTER, _PLAN, _SKIP = range(4)  # one stream of random numbers for each use
+
+
+@dataclass
+class Schedule:
+    """Everything that decides an epoch's batches, other than the seed and the position."""
+
+    reader: Reader
+    planner: Callable[..., Plan]
+    limits: Limits
+    peers: Peers
+    world_size: int
+    shuffle: bool
+    drop_last: bool
+    sortagrad: bool
+    skip_share: float
+    buffer_size: int
+    filters: list[Callable[[Any], bool]] = field(default_factory=list)
+    _warned: bool = False
+
+    def index(self, epoch: int, seed: int) -> Index | None:
+        return self.reader.index(epoch, self._source_seed(epoch, seed))
+
+    def legs(self, start: Position, seed: int) -> Iterator[tuple[Index, Leg]]:
+        index = self.index(start.epoch, seed)
+        if start.corpus and start.cuts and (index is None) == (start.offset is None):
+            logger.warning(
+                "Sampler: the state was saved with another setting of streaming, so the resume is"
+                " approximate: the epoch goes on after as many cuts, but not the same ones."
+            )
+        if index is None:
+            yield from self._windows(start, seed)
+            return
+        if start.offset is not None:
+            start = replace(start, offset=None, corpus=None)
+        leg = self._leg(index, checked(start, index, self.reader.varies), seed, last=True)
+        if leg.filtered.all():
+            raise InputError(f"The sampler's filter rejects all {len(index):,} cuts.")
+        self._warn_if_empty(start, len(leg))
+        yield index, leg
+
+    def _windows(self, start: Position, seed: int) -> Iterator[tuple[Index, Leg]]:
+        if start.finished:
+            self._warn_if_empty(start, 0)
+            return
+        if start.offset is None:
+            start = Position(start.epoch, start.batches, start.cuts, offset=start.cuts)
+        source_seed, offset = self._source_seed(start.epoch, seed), start.offset or 0
+        rows, private = (
+            self.reader.source.rows(start.epoch, source_seed),
+            PrivateRandom(source_seed),
+        )
+        windows = Windows(rows, private, self.buffer_size, self.limits, self.world_size)
+        found, first, last = windows.skip(offset), start, False
+        while not last:
+            window, last = windows.take(start.corpus["cuts"] if start.corpus else None)
+            if not window and not offset:
+                raise InputError(NO_CUTS)
+            if not window and start.corpus:
+                raise InputError(
+                    f"The sampler's state is from another corpus: it was saved beyond cut"
+                    f" {offset:,}, and the source ends after {found:,}. Restore the manifest, or"
+                    " do not load the sampler's state."
+                )
+            index = Index(window)
+            start = checked(start, index, self.reader.varies or private.was_used)
+            leg = self._leg(index, start, seed, last)
+            yield index, leg
+            offset += len(index)
+            end = leg.position(len(leg))
+            start = Position(start.epoch, end.batches, end.cuts, offset=offset)
+            del window, index
+        self._warn_if_empty(first, start.batches - first.batches)
+
+    def _leg(self, index: Index, start: Position, seed: int, last: bool) -> Leg:
+        epoch, offset = start.epoch, start.offset or 0
+
+        def plan(durations: np.ndarray) -> Plan:
+            if not len(durations):
+                return Plan(np.zeros(0, np.int64), np.zeros((0, self.world_size, 2), np.int64))
+            whole = self.planner(
+                durations,
+                self.limits,
+                np.random.default_rng([_PLAN, seed, epoch if self.shuffle else 0, offset]),
+                world_size=self.world_size,
+                drop_last=self.drop_last,
+                ascending=self.sortagrad and epoch == 0 and offset == 0,
+            )
+            # Cuts skipped at random count as done, so a plan of the rest skips no more.
+            if len(durations) < np.count_nonzero(~filtered):
+                return whole
+            skips = np.random.default_rng([_SKIP, seed, epoch, offset])
+            return whole.thinned(self.skip_share, skips)
+
+        filtered = self._filtered(index, _derive(_FILTER, seed, epoch, offset))
+        leg = join(index, start, filtered, plan, last)
+        self.peers.confirm(
+            f"{epoch}/{offset}/{start.batches}/{len(self.filters)}",
+            f"{len(index):,} cuts{'' if last else ' in a window'} (fingerprint"
+            f" {index.fingerprint}) in {len(leg):,} steps (plan {leg.digest})",
+            wait=offset == 0,
+        )
+        self._warn_of_long_cuts(index, filtered)
+        return leg
+
+    def _filtered(self, index: Index, seed: int) -> np.ndarray:
+        filtered = np.zeros(len(index), bool)
+        if self.filters:
+            with PrivateRandom(seed).in_force():
+                for first in range(0, len(index), 256):
+                    numbers = np.arange(first, min(first + 256, len(index)))
+                    filtered[numbers] = [
+                        not all(keep(cut) for keep in self.filters for cut in row)
+                        for row in index.rows(numbers)
+                    ]
+        return filtered
+
+    def _source_seed(self, epoch: int, seed: int) -> int:
+        """Alike on ranks that divide one pass; distinct where each process has its own."""
+        worker = torch.utils.data.get_worker_info()
+        rank = get_rank() if self.world_size == 1 else 0
+        return _derive(_SOURCE, seed, epoch, rank, worker.id if worker else 0)
+
+    def _warn_if_empty(self, start: Position, batches: int) -> None:
+        if batches:
+            return
+        if start.batches:
+            logger.warning(
+                f"Sampler: epoch {start.epoch} has no batches left after the loaded state."
+                f" set_epoch({start.epoch + 1}) starts the next."
+            )
+        else:
+            logger.warning(
+                f"Sampler: epoch {start.epoch} is empty: too few cuts are left to give each of"
+                f" {self.world_size} ranks a batch. Add data, use fewer ranks or drop_last=False."
+            )
+
+    def _warn_of_long_cuts(self, index: Index, filtered: np.ndarray) -> None:
+        if self._warned or filtered.all():
+            return
+        durations = np.where(filtered, 0.0, index.durations)
+        typical, cap = typical_duration(np.sort(durations[~filtered])), self.limits.max_duration
+        if cap is not None and durations.max() > cap:
+            limit, fate = cap, "max_duration; each makes a batch alone, over the cap"
+        else:
+            limit = max(4 * typical, 2 * ORDINARY_SECONDS, 2 * float(np.median(durations)))
+            fate = "far more than the others; they need much memory and few cuts can join them"
+        if durations.max() > limit:
+            self._warned = True
+            longest = index.rows(durations.argmax(keepdims=True))[0][0]
+            logger.warning(
+                f"Sampler: {np.count_nonzero(durations > limit):,} cut(s) are longer than"
+                f" {limit:.4g} s, which is {fate}. The longest is {longest.id!r}, at"
+                f" {longest.duration:.1f} s. Filter them out, or cut them into shorter ones."
+            )
+
+
+def _derive(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
