@@ -54,23 +54,22 @@ class DeepSpeech2(nn.Module):
         sizes = [conv_channels * _halved(_halved(feature_dim))] + [hidden_size] * (num_layers - 1)
         self.rnns = nn.ModuleList(_RnnLayer(size, hidden_size, rnn_type) for size in sizes)
         self.dropout = nn.Dropout(dropout)
-        self.ctc_output = nn.Linear(hidden_size, vocab_size)
-        self.encoder_dim = hidden_size
+        self.output = nn.Linear(hidden_size, vocab_size)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, time, bins) and lengths -> (batch, time / 4, tokens) and lengths."""
-        encoded, lengths = self.encode(features, lengths)
-        return self.ctc_output(encoded).float().log_softmax(-1), lengths
+        logits, lengths = self.logits(features, lengths)
+        return logits.float().log_softmax(-1), lengths
 
-    def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Like :meth:`forward`, up to the output layer."""
+    def logits(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Like :meth:`forward`, without the softmax."""
         x = _standardize(features, lengths).unsqueeze(2)
         for conv in self.convs:
             x, lengths = conv(x, lengths)
         x = x.flatten(2)
         for rnn in self.rnns:
             x = rnn(self.dropout(x), lengths)
-        return self.dropout(x), lengths
+        return self.output(self.dropout(x)), lengths
 
 
 class _ConvLayer(nn.Module):

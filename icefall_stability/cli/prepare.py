@@ -1,0 +1,57 @@
+"""Make the recipe's manifests, fbank features and tokens under <work-dir>/data.
+
+  icefall-stability prepare --work-dir work --corpus-dir /data/LibriSpeech
+
+With no corpus it speaks a small synthetic one. Running it again changes nothing. A corpus with
+no train part is added to a prepared work dir, for `decode` to score with that dir's model.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..recipe.corpus import DOWNLOADS, SYNTHETIC
+from ..recipe.flags import add_switch, add_work_dir, needing_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_work_dir(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--corpus-dir", type=Path, metavar="DIR", help="speech on your disk")
+    source.add_argument(
+        "--corpus", choices=(SYNTHETIC, *DOWNLOADS), help="all but the first are downloaded"
+    )
+    parser.add_argument(
+        "--layout",
+        choices=("librispeech", "thchs30"),
+        default="librispeech",
+        help="of --corpus-dir or the synthetic corpus; thchs30 is Mandarin (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--vocab-size",
+        type=int,
+        metavar="N",
+        help="at most so many BPE pieces, or 0 for characters (default: fits the corpus)",
+    )
+    add_switch(parser, "--speed-perturb", "add copies at 0.9 and 1.1 (default: for real speech)")
+    parser.add_argument(
+        "--musan-dir", type=Path, metavar="DIR", help="a folder of noise to mix into training"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with needing_extra():
+        from ..recipe.log import logging_to
+        from ..recipe.prepare import prepare
+
+    with logging_to():
+        prepare(
+            args.work_dir,
+            args.corpus_dir or args.corpus,
+            layout=args.layout,
+            vocab_size=args.vocab_size,
+            speed_perturb=args.speed_perturb,
+            musan_dir=args.musan_dir,
+        )
+    return 0

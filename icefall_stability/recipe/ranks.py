@@ -1,0 +1,146 @@
+"""Run a function on one process, on several that it starts, or on those of ``torchrun``."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from .. import StabilityError, TrainingAborted
+from ..err import InputError
+from .features import usable_cores
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    on_gpu = torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, in rank order. All ranks call it."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], Any]) -> Any:
+    """Run ``work`` on rank 0, and give its result, or its error, to all. All ranks call it."""
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except (InputError, StabilityError) as error:
+            outcome[1] = error
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def copy_from_first(tensors: Any) -> None:
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.data, 0)
+
+
+def launch(work: Callable[[], None], processes: int | None) -> None:
+    """Call ``work`` on every rank. It must be picklable if ``processes`` is over 1."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        _join_torchrun(work, processes)
+    elif processes is None or processes == 1:
+        _take_resources(0, 1)
+        work()
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            _spawn(work, processes, Path(folder))
+
+
+def _join_torchrun(work: Callable[[], None], processes: int | None) -> None:
+    if processes not in (None, int(os.environ["WORLD_SIZE"])):
+        raise InputError(
+            f"--world-size is {processes}, but the launcher has started"
+            f" {os.environ['WORLD_SIZE']} processes. Leave the flag out under torchrun."
+        )
+    _take_resources(
+        int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    )
+    store, this_rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
+    attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    _run_in_group(work, attempt, this_rank, size)
+
+
+def _spawn(work: Callable[[], None], processes: int, folder: Path) -> None:
+    _check_gpus(processes)
+    try:
+        torch.multiprocessing.spawn(_child, (work, processes, folder), nprocs=processes)
+    except torch.multiprocessing.ProcessExitedException as error:
+        if not any(folder.glob("*.error")):
+            raise StabilityError(f"A rank died: {error}. Run the same command to go on.") from None
+    for path in sorted(folder.glob("*.error")):
+        raise pickle.loads(path.read_bytes())
+
+
+def _child(this_rank: int, work: Callable[[], None], processes: int, folder: Path) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    try:
+        _take_resources(this_rank, processes)
+        _run_in_group(work, dist.FileStore(str(folder / "store"), processes), this_rank, processes)
+    except (InputError, StabilityError) as error:
+        (folder / str(this_rank)).write_bytes(pickle.dumps(error))
+        (folder / str(this_rank)).rename(folder / f"{this_rank}.error")
+        # All ranks abort together, and exit 0 lets rank 0 finish its report. Any other error
+        # may be this rank's alone, and exit 1 has the parent end those that wait for it.
+        sys.exit(0 if isinstance(error, TrainingAborted) else 1)
+
+
+def _die_with_parent() -> None:
+    """Orphans would train on, and race the restarted run for its files."""
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _run_in_group(work: Callable[[], None], store: Any, this_rank: int, size: int) -> None:
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=this_rank, world_size=size)
+    work()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _take_resources(local_rank: int, local_size: int) -> None:
+    if torch.cuda.is_available():
+        _check_gpus(local_size)
+        torch.cuda.set_device(local_rank)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(max(usable_cores() // local_size, 1), 4))
+
+
+def _check_gpus(needed: int) -> None:
+    if 0 < torch.cuda.device_count() < needed:
+        raise InputError(
+            f"{needed} ranks need a GPU each, and this machine shows {torch.cuda.device_count()}."
+            " Lower --world-size, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
