@@ -77,7 +77,7 @@ class Manifest:
         return path.with_name(f"{stem}.clean.jsonl{'.gz' if path.suffix == '.gz' else ''}")
 
     def write_clean(self, dropped: Container[int]) -> None:
-        """Copy all lines but those numbered in ``dropped``. The copy appears whole or not at all."""
+        """Copy all lines but those numbered in ``dropped``. It appears whole or not at all."""
         target = self.clean_path
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:

@@ -1,0 +1,1 @@
+"""``doctor``: logs, incidents and checkpoints -> one timeline -> findings -> text, JSON, HTML."""

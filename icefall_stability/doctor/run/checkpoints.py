@@ -1,0 +1,114 @@
+"""Which checkpoints are sound, and which one to go on from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..wording import count
+from .crashes import CHECK_DATA
+from .model import FAILED, WARNING, Finding
+from .timeline import Timeline, checkpoint_step, file_name
+from .weights import Unreadable, Weights
+
+_RESUMABLE = re.compile(r"(epoch|checkpoint)-(\d+)\.pt")
+_BUDGET_BYTES = 2 << 30  # of files read beyond those that the answer needs
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    step: int
+    state: str = "unchecked"
+    """Or ``finite``, ``non_finite`` or ``unreadable``."""
+    detail: str = ""
+    current: bool = True
+    """False for ``best-*.pt``, and for what a restart from an earlier point left behind."""
+    weights: Weights | None = None
+
+    def inspect(self) -> str:
+        """Read the weights, once, if the file is at hand. Returns the state."""
+        if self.weights is not None:
+            try:
+                self.detail = self.weights.first_non_finite() or ""
+                self.state = "non_finite" if self.detail else "finite"
+            except Unreadable as error:
+                self.state, self.detail = "unreadable", str(error)
+            self.weights = None
+        return self.state
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.glob("*.pt")
+        if _RESUMABLE.fullmatch(path.name) or path.name.startswith("best-")
+    )
+
+
+def list_checkpoints(timeline: Timeline, files: list[Path]) -> list[Checkpoint]:
+    """Newest first. Without files, those that the log says were saved."""
+    logged = {file_name(save.value): save for save in timeline.saves}
+    if not files:
+        return [Checkpoint(save.value, save.step) for save in logged.values()][::-1]
+    found = []
+    for path in files:
+        name = _RESUMABLE.fullmatch(path.name)
+        checkpoint = Checkpoint(str(path), 0)
+        checkpoint.current = bool(name) and path.name not in timeline.discarded_saves
+        try:
+            checkpoint.weights = Weights(path)
+        except Unreadable as error:
+            checkpoint.state, checkpoint.detail = "unreadable", str(error)
+        if path.name in logged:
+            checkpoint.step = logged[path.name].step
+        elif name:
+            stored = checkpoint.weights.step if checkpoint.weights else None
+            ends = (p.step for p in reversed(timeline.points) if p.epoch <= int(name[2]))
+            checkpoint.step = checkpoint_step(path.name) or stored or next(ends, 0) + 1
+        found.append((checkpoint.step, int(name[2]) if name else 0, checkpoint))
+    return [checkpoint for *_, checkpoint in sorted(found, key=lambda x: x[:2], reverse=True)]
+
+
+def last_good(
+    checkpoints: list[Checkpoint], until: float, finite_until: float
+) -> Checkpoint | None:
+    """The newest saved by step ``until``, or by ``finite_until`` if it is seen to be finite."""
+    for checkpoint in checkpoints:
+        if checkpoint.current and checkpoint.step <= max(until, finite_until):
+            state = checkpoint.inspect()
+            if state == "finite" or (state == "unchecked" and checkpoint.step <= until):
+                return checkpoint
+    return None
+
+
+def find_bad_checkpoints(checkpoints: list[Checkpoint]) -> Iterator[Finding]:
+    """Read the newest, then as many more as the budget allows."""
+    newest = next((c for c in checkpoints if c.current and c.inspect() != "unreadable"), None)
+    spent = 0
+    for checkpoint in checkpoints:
+        if checkpoint.weights is not None and spent < _BUDGET_BYTES:
+            spent += checkpoint.weights.path.stat().st_size
+            checkpoint.inspect()
+
+    bad = [c for c in checkpoints if c.state == "non_finite"]
+    if bad:
+        dead = newest is not None and newest.state == "non_finite"
+        yield Finding(
+            "non_finite_checkpoint",
+            FAILED if dead else WARNING,
+            f"NaN or infinite weights in {_names(bad)}, such as {bad[0].detail}.",
+            "Do not resume from, average or decode these." + (f" {CHECK_DATA}." if dead else ""),
+        )
+    damaged = [c for c in checkpoints if c.state == "unreadable"]
+    if damaged:
+        message = f"Could not read {_names(damaged)} ({damaged[0].detail[:100]})."
+        advice = "Unless it is being written now, it was cut short by a kill or a full disk."
+        yield Finding("unreadable_checkpoint", WARNING, message, advice)
+
+
+def _names(checkpoints: list[Checkpoint]) -> str:
+    names = ", ".join(file_name(c.path) for c in checkpoints[:4])
+    return names + (f" and {count(len(checkpoints) - 4, 'other')}" if len(checkpoints) > 4 else "")

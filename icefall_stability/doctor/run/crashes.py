@@ -1,0 +1,122 @@
+"""The ways a run ends, most telling first: one rank's error sets off vaguer ones in the others."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .model import FAILED, NOTE, Finding, Line
+
+CHECK_DATA = "Run `icefall-stability check-data --read-data` on the training manifest"
+LOWER_THE_RATE = (
+    "Go back to before the onset and lower the rate. If it fails at any rate, check the data,"
+    " then train in bf16 or fp32."
+)
+
+
+class Cause(NamedTuple):
+    pattern: str
+    message: str
+    advice: str
+
+
+CAUSES = {
+    "aborted": Cause(
+        r"TrainingAborted|Stability guard: abort",
+        "The guard stopped the run.",
+        "Its report, at the end of the log, gives the cause and what to change.",
+    ),
+    "scale_collapse": Cause(
+        r"grad_scale is too small",
+        "The fp16 gradient scale collapsed: gradients overflowed at every scale.",
+        LOWER_THE_RATE,
+    ),
+    "non_finite_error": Cause(
+        r"Too many grads were not finite|Error: .*(?:is not finite|returned nan values"
+        r"|too many utterances in this batch leading to inf or nan)",
+        "The run stopped on NaN or infinite values. The dumped batch is rarely the culprit.",
+        f"{CHECK_DATA}. If that finds nothing, lower the rate.",
+    ),
+    "out_of_memory": Cause(
+        r"(?i:out of memory(?!: kill))|OutOfMemoryError|CU[A-Z]+_(?:STATUS_)?ALLOC_FAILED"
+        r"|can't allocate memory|std::bad_alloc",
+        "The run ran out of memory.",
+        "Lower --max-duration, and filter out very long cuts.",
+    ),
+    "k2_length_assertion": Cause(
+        r"assert (?:T >= S|S >= [01])\b|AssertionError: \(\d+, \d+\)\s*$",
+        "k2 refused a batch: it has more tokens than frames, or no tokens at all.",
+        f"{CHECK_DATA}; it names the cuts. The rate is not the cause.",
+    ),
+    "supervision_count": Cause(
+        r"assert x\.size\(0\) == x_lens\.size\(0\) == y\.dim0",
+        "A batch has more or fewer supervisions than cuts.",
+        f"{CHECK_DATA}; it names the cuts. Do not use --concatenate-cuts with a transducer.",
+    ),
+    "unreadable_data": Cause(
+        r"\[extra info\] When calling: \w+\.load_|AudioLoadingError|LibsndfileError"
+        r"|DurationMismatchError|Error.*(?:lilcom|decompress)",
+        "A cut's audio or features could not be read.",
+        f"{CHECK_DATA}; it names the cuts.",
+    ),
+    "disk_full": Cause(
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed",
+        "A file could not be written: the disk is probably full.",
+        "Free some space, and lower --keep-last-k. The newest checkpoint may be cut short.",
+    ),
+    "killed": Cause(
+        r"(?:with|by|received) signal:? (?:SIGKILL|Killed|9\b)|Signal 9 \(SIGKILL\)|exitcode\s*: -9"
+        r"|(?:^|[:\]] |\d )Killed(?:\s*$|\s\s| process|: 9)|oom[-_]kill|exit code 137",
+        "The process was killed from outside, most often because the host ran out of memory.",
+        "Look in dmesg or the job's accounting. Fewer --num-workers and a smaller sampler buffer"
+        " need less host memory.",
+    ),
+    "exception": Cause(
+        r"(?:^|[:\]] |\dZ? )(?:[a-z_][\w.]*\.)?(?!ProcessExited|ProcessRaised|ChildFailed|Signal)"
+        r"(?:[A-Z]\w*)?(?:Error|Exception)(?::|\s*$)|Caught exception:|Segmentation fault"
+        r"|signal SIG(?:SEGV|ABRT|BUS|FPE)|core dumped|Watchdog caught collective",
+        "The run crashed. This is not an error whose cause the doctor knows.",
+        "Read the full traceback in the console output.",
+    ),
+    "interrupted": Cause(r"KeyboardInterrupt", "The run was stopped with Ctrl-C.", ""),
+    "terminated": Cause(
+        r"terminated with signal|got signal: \d|CANCELLED AT|DUE TO TIME LIMIT"
+        r"|(?:^|: |\d )Terminated(?:\s*$|\s\s)",
+        "The process was told to stop, by a scheduler's time limit or by a person.",
+        "Go on from the last checkpoint.",
+    ),
+    "crash": Cause(
+        r"Traceback \(most recent call last\)|ProcessExitedException|ChildFailedError"
+        r"|Saving batch to \S*batch-|bad-model-\d+\.pt",
+        "The run crashed, but this log does not hold the error.",
+        "icefall's log files leave out the traceback: give the doctor the console output.",
+    ),
+}
+VAGUE = ("exception", "crash")
+
+_PATTERNS = {kind: re.compile(cause.pattern) for kind, cause in CAUSES.items()}
+_ANY_HINT = re.compile(
+    "rror|xception|ssert|emory|MEMORY|illed|kill|ignal|Traceback|finite|too small|extra info|code"
+    "|alloc|ALLOC|space|quota|fault|dumped|Watchdog|Interrupt|CANCELLED|LIMIT|Terminated|batch to"
+    "|bad-model|bort|Writer"
+)
+
+
+def crash_kind(text: str) -> str | None:
+    """The kind of crash that a line is a sign of.
+
+    >>> crash_kind("torch.OutOfMemoryError: CUDA out of memory."), crash_kind("About to train")
+    ('out_of_memory', None)
+    """
+    if not _ANY_HINT.search(text):
+        return None
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
+
+
+def crash_finding(errors: dict[str, Line]) -> Finding | None:
+    """The most telling of a start's errors."""
+    kind = next((kind for kind in CAUSES if kind in errors), None)
+    if kind is None:
+        return None
+    severity = NOTE if kind == "interrupted" else FAILED
+    return Finding(kind, severity, CAUSES[kind].message, CAUSES[kind].advice, (errors[kind],))

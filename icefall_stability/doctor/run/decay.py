@@ -1,0 +1,135 @@
+"""Whether the loss has left its best level for good."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from .crashes import LOWER_THE_RATE
+from .model import DEGRADING, FAILED, Event, Finding, Point, Series
+
+_WINDOW_STEPS = 1000
+_FEWEST_LINES = 5
+
+# Rises over the best level, as ratios.
+_LEFT_ITS_BEST = 1.02
+_WITH_ANOTHER_SIGN = 1.05
+_ALONE = 1.15
+_SUDDEN = 1.5
+_BEYOND_REPAIR = 10.0  # over where the run began
+
+
+class _Best(NamedTuple):
+    level: float
+    window: Sequence[Point]
+    swing: float
+    """The rise that this run has come back from at least twice, as a ratio."""
+
+
+def find_decay(series: Series) -> Finding | None:
+    """A slow rise over a window of steps, or a large one over the last few lines."""
+    points = [p for p in series.points if p.level and 0 < p.level < math.inf]
+    if len(points) < _FEWEST_LINES + 2:
+        return None
+    spacing = max(1.0, median(b.step - a.step for a, b in zip(points[-50:], points[-50:][1:])))
+    size = max(_FEWEST_LINES, round(_WINDOW_STEPS / spacing))
+    slow = len(points) >= 2 * size
+    best = _best(points[:-_FEWEST_LINES], size if slow else _FEWEST_LINES)
+    noise = _noise(best.window)
+    floor = max(best.swing**1.25, noise**4)
+
+    kind = signs = None
+    latest = points[-_FEWEST_LINES:]
+    if slow:
+        recent = points[-size:]
+        rise = sorted(_levels(recent))[size // 4] / best.level
+        lasting = recent[0].step - best.window[-1].step >= _WINDOW_STEPS
+        signs = _other_signs(series, best.window, recent)
+        needed = max(floor, _WITH_ANOTHER_SIGN if signs else _ALONE)
+        if _validation_improves(series.validations, recent[0].step - 2 * _WINDOW_STEPS, best):
+            needed = max(needed, _SUDDEN)  # harder data or more augmentation, not a worse model
+        if lasting and rise > needed and median(_levels(latest)) > best.level * needed**0.5:
+            kind = "slow_decay"
+    # One huge batch lifts tot_loss for hundreds of steps, so the batches must be high too.
+    high = [p for p in latest if p.loss and p.tot_loss and not p.loss < 0.7 * p.tot_loss]
+    if not kind and len(high) > 3 and min(_levels(latest)) > best.level * max(floor, _SUDDEN):
+        kind = None if _tiny(points, latest, best) else "loss_jump"
+    if kind is None:
+        return None
+
+    well = best.level * max(_LEFT_ITS_BEST, noise**2, best.swing)
+    onset = next(p for p in reversed(points) if (p.level or 0.0) <= well or p is best.window[0])
+    now = median(_levels(latest))
+    dead = now > _BEYOND_REPAIR * max(_levels(points[:_FEWEST_LINES]))
+    message = (
+        f"The loss has risen from {best.level:.4g} to {now:.4g} ({now / best.level - 1:+,.0%})"
+        f" and has not come back in {points[-1].step - onset.step:,} steps."
+    )
+    lowest = min(best.window, key=lambda p: p.level or 0.0)
+    return Finding(
+        "diverged" if dead else kind,
+        FAILED if dead else DEGRADING,
+        " ".join([message, *(signs or [])]),
+        LOWER_THE_RATE,
+        (lowest.line, points[-1].line),
+        onset,
+    )
+
+
+def _levels(points: Sequence[Point]) -> list[float]:
+    return [p.level or 0.0 for p in points]
+
+
+def _best(points: Sequence[Point], size: int) -> _Best:
+    """The window with the lowest median."""
+    size, levels = min(size, len(points)), _levels(points)
+    best, at, peak, swings = math.inf, 0, 0.0, [1.0, 1.0]
+    for i in range(len(points) - size + 1):
+        level = sorted(levels[i : i + size])[size // 2]
+        if level <= best * _LEFT_ITS_BEST:
+            swings.append(max(1.0, peak / best))
+            peak = 0.0
+        else:
+            peak = max(peak, level)
+        if level < best:
+            best, at = level, i
+    return _Best(best, points[at : at + size], sorted(swings)[-2])
+
+
+def _noise(points: Sequence[Point]) -> float:
+    """The usual ratio between neighbouring lines, apart from the trend."""
+    changes = [math.log(b / a) for a, b in zip(_levels(points), _levels(points[1:]))]
+    trend = median(changes)
+    return math.exp(min(0.5, median(abs(change - trend) for change in changes)))
+
+
+def _tiny(points: Sequence[Point], latest: Sequence[Point], best: _Best) -> bool:
+    """Near zero, as when a small corpus is learnt by heart, the loss doubles for no reason."""
+    now = median(_levels(latest))
+    return now < 5 * best.level and now < min(0.1, max(_levels(points[:_FEWEST_LINES])) / 20)
+
+
+def _validation_improves(validations: Sequence[Event], since: int, best: _Best) -> bool:
+    if len(validations) < 2 or validations[-1].step < max(since, best.window[-1].step):
+        return False
+    earlier = [v for v in validations[:-1] if v.step > 0 and math.isfinite(v.value)]
+    return bool(earlier) and validations[-1].value < min(v.value for v in earlier)
+
+
+def _other_signs(series: Series, then: Sequence[Point], now: Sequence[Point]) -> list[str]:
+    signs = []
+    scales = [[p.scale for p in window if p.scale] for window in (then, now)]
+    if all(scales) and median(scales[1]) <= median(scales[0]) / 4:
+        signs.append(
+            f"The gradient scale fell from {median(scales[0]):g} to {median(scales[1]):.2g}."
+        )
+    validations = [v for v in series.validations if 0 < v.value < math.inf]
+    split = bisect_left([v.step for v in validations], then[-1].step)
+    if 0 < split < len(validations):
+        before, after = min(v.value for v in validations[:split]), validations[-1].value
+        if after > before * _WITH_ANOTHER_SIGN:
+            signs.append(f"Validation rose from {before:.4g} to {after:.4g}.")
+    return signs

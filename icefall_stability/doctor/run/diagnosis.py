@@ -1,0 +1,161 @@
+"""From the findings to a verdict: the status, the onset, and how to go on."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...err import rate_key
+from ...lr.backoff import next_base_lr
+from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
+from .crashes import VAGUE, crash_finding
+from .decay import find_decay
+from .health import find_in_validation, find_non_finite, find_small_scale
+from .incidents import find_in_incidents
+from .model import DEGRADING, FAILED, NOTE, SEVERITIES, Finding, Point
+from .restarts import find_at_restarts
+from .sources import Run
+from .spikes import find_spikes
+from .timeline import Timeline, checkpoint_step
+
+JSON_VERSION = 1
+_RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged"}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    run: Run
+    status: str
+    findings: list[Finding]
+    """The gravest first, so the first is the likely cause."""
+    onset: Point | None
+    checkpoint: Checkpoint | None
+    flags: list[str]
+
+    @property
+    def in_trouble(self) -> bool:
+        return self.status in (FAILED, DEGRADING)
+
+    def as_json(self) -> dict[str, Any]:
+        timeline = self.run.timeline
+        return {
+            "version": JSON_VERSION,
+            "status": self.status,
+            "finished": timeline.last.finished,
+            "onset": _place(self.onset),
+            "last_batch": _place(timeline.points[-1] if timeline.points else None),
+            "last_good_checkpoint": self.checkpoint and self.checkpoint.path,
+            "flags": self.flags,
+            "findings": [
+                {
+                    "kind": finding.kind,
+                    "severity": finding.severity,
+                    "message": finding.message,
+                    "advice": finding.advice,
+                    "evidence": [
+                        {"file": line.file, "line": line.number, "text": line.text}
+                        for line in finding.evidence
+                    ],
+                }
+                for finding in self.findings
+            ],
+        }
+
+
+def _place(point: Point | None) -> dict[str, Any] | None:
+    if point is None:
+        return None
+    return {"step": point.step, "epoch": point.epoch, "batch": point.batch, "time": point.line.time}
+
+
+def diagnose(run: Run) -> Diagnosis:
+    timeline = run.timeline
+    findings = _findings(timeline)
+    onsets = [f.onset for f in findings if f.onset and f.severity in (FAILED, DEGRADING)]
+    onset = min(onsets, key=lambda point: point.step, default=None)
+
+    checkpoints = list_checkpoints(timeline, run.checkpoints)
+    findings += find_bad_checkpoints(checkpoints)
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    status = _status(timeline, findings)
+    until = finite_until = onset.step if onset else math.inf
+    if onset and any(f.kind == "dead_model" and f.onset is onset for f in findings):
+        finite_until += timeline.last.interval  # it died at a stroke, before the next line
+    checkpoint = last_good(checkpoints, until, finite_until)
+
+    flags = []
+    if status in (FAILED, DEGRADING):
+        flags = _flags(timeline, {f.kind for f in findings if f.severity in (FAILED, DEGRADING)})
+        flags = _resume_flags(checkpoint) + flags
+        period = timeline.last.params.get("save_every_n", 0)
+        if checkpoint is None and onset and 2000 <= onset.step < period:
+            flags += ["--save-every-n", "1000"]  # so that next time there is one
+    elif status == "unknown":
+        message = "There are too few batch lines to judge by. The run may still be starting."
+        findings.append(Finding("too_little", NOTE, message))
+    return Diagnosis(run, status, findings, onset, checkpoint, flags)
+
+
+def _findings(timeline: Timeline) -> list[Finding]:
+    now = timeline.since_rollback
+    # A start that has not logged a batch yet may have gone back to any checkpoint.
+    restarting = len(timeline.launches) > 1 and not timeline.last.points
+    crash = crash_finding(timeline.last.errors)
+    scale = find_small_scale(now)
+    dead = find_non_finite(now, guarded=bool(timeline.incidents))
+    model = [finding for finding in (scale, dead, find_decay(now)) if finding]
+    if restarting and not timeline.last.finished:
+        model = [replace(finding, severity=NOTE) for finding in model]
+    gravest = next((f for f in model if f.severity == FAILED), None)
+    if crash and gravest and crash.kind in (gravest.kind, "crash"):
+        crash = None  # the same thing, said with less
+    if crash and gravest and crash.kind in VAGUE:
+        findings = [*model, crash]
+    else:
+        findings = [crash, *model] if crash else model
+    if any(f.kind == "scale_collapse" and f.severity == FAILED for f in findings):
+        findings = [f for f in findings if f.kind not in ("small_scale", "scale_dip")]
+
+    if not any(f.severity in (FAILED, DEGRADING) for f in model):
+        findings += find_in_validation(now)
+    if spikes := find_spikes(now, timeline.last.interval):
+        findings.append(spikes)
+    findings += find_at_restarts(timeline)
+    findings += find_in_incidents(timeline)
+    if caught := crash_finding(timeline.last.survived):
+        message = "An error was logged, but training went on or had already finished."
+        findings.append(Finding("survived_error", NOTE, message, "", caught.evidence))
+    return findings
+
+
+def _status(timeline: Timeline, findings: list[Finding]) -> str:
+    if findings and findings[0].severity in (FAILED, DEGRADING):
+        return findings[0].severity
+    last = timeline.last
+    finite = sum(math.isfinite(p.loss or 0.0) for p in timeline.points)
+    enough = finite >= (1 if last.finished else 2) and (last.points or last.finished)
+    return "healthy" if enough else "unknown"
+
+
+def _resume_flags(checkpoint: Checkpoint | None) -> list[str]:
+    if checkpoint is None:
+        return []
+    step = checkpoint_step(checkpoint.path)
+    if step is not None:
+        return ["--start-batch", str(step)]
+    return ["--start-epoch", str(int(re.findall(r"\d+", checkpoint.path)[-1]) + 1)]
+
+
+def _flags(timeline: Timeline, kinds: set[str]) -> list[str]:
+    params, flags = timeline.last.params, []
+    key = rate_key(params)
+    if key and kinds & _RATE_TOO_HIGH:
+        in_force = [e.value["base_lr"] for e in timeline.incidents if e.value.get("base_lr")]
+        rate = min([params[key], *in_force])
+        on_ladder = next_base_lr(rate) if rate <= 0.05 else None
+        flags += ["--" + key.replace("_", "-"), f"{on_ladder or rate / 2:g}"]
+    if "out_of_memory" in kinds and params.get("max_duration"):
+        flags += ["--max-duration", str(max(1, int(params["max_duration"] * 0.75)))]
+    return flags

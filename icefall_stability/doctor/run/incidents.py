@@ -1,0 +1,134 @@
+"""What the guard did, from its log lines and its ``incidents.jsonl``."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_right
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...err import InputError
+from ..files import TextFile
+from ..wording import count
+from .crashes import CHECK_DATA
+from .model import NOTE, WARNING, Event, Finding, Line
+from .timeline import Timeline
+
+_NEWEST_VERSION = 1
+_MOST_INCIDENTS = 20_000
+_OTHERS = {
+    "skip": "skipped step",
+    "spike": "skipped spike",
+    "out_of_memory": "batch split for memory",
+    "precision": "fp16 overflow",
+    "drift": "warning of a slow rise",
+    "snapshot_failed": "failed snapshot",
+    "bad_validation_cut": "bad dev cut",
+}
+
+
+def read_incidents(path: Path) -> list[Event]:
+    """A line that a kill cut short is passed over."""
+    incidents: deque[Event] = deque(maxlen=_MOST_INCIDENTS)
+    lines = (line for block in TextFile(str(path)).blocks() for line in block[:-1].split("\n"))
+    for number, text in enumerate(lines, 1):
+        try:
+            incident = json.loads(text)
+            version, step = int(incident["version"]), int(incident["step"])
+            said = f"{incident['time']} {incident['kind']} at step {step}: {incident['message']}"
+        except (ValueError, KeyError, TypeError):
+            continue
+        if version > _NEWEST_VERSION:
+            raise InputError(
+                f"{path}:{number} has version {version}, and this release reads up to"
+                f" {_NEWEST_VERSION}. Upgrade icefall_stability."
+            )
+        incidents.append(Event(step, incident, Line(str(path), number, said[:500])))
+    return list(incidents)
+
+
+def add_incidents(timeline: Timeline, recorded: list[Event]) -> None:
+    """Give each logged incident its record's details, and add those that no log tells of."""
+    logged: dict[tuple[str, int], deque[Event]] = defaultdict(deque)
+    for event in timeline.incidents:
+        logged[event.value["kind"], event.value["step"]].append(event)
+    times = [point.line.time or "" for point in timeline.points]
+    for event in recorded:
+        twins = logged[event.value["kind"], event.value["step"]]
+        if twins:
+            twins.popleft().value.update(event.value)
+        elif not timeline.points:
+            timeline.incidents.append(event)
+        elif not any(launch.incidents for launch in timeline.launches):
+            index = bisect_right(times, str(event.value["time"]))
+            if index:
+                timeline.incidents.append(event._replace(step=timeline.points[index - 1].step))
+
+    if recorded and recorded[-1].value["kind"] == "abort":
+        began = timeline.last.first_line
+        if began is None or (began.time or "") <= str(recorded[-1].value["time"]):
+            timeline.last.errors.setdefault("aborted", recorded[-1].line)
+
+
+def drop_abandoned_saves(timeline: Timeline) -> None:
+    """The guard has moved aside the checkpoints of the steps that it undid."""
+    for event in timeline.incidents:
+        if event.value["kind"] == "rollback":
+            undone = event.value["step"] - event.value.get("to_step", 0)
+            end = event.step + timeline.last.interval
+            timeline.saves = [
+                save
+                for save in timeline.saves
+                if not (event.step - undone < save.step <= end and _before(save.line, event.line))
+            ]
+
+
+def _before(first: Line, second: Line) -> bool:
+    if first.file == second.file:
+        return first.number < second.number
+    return (first.time or "") <= (second.time or "")
+
+
+def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
+    by_kind: dict[str, list[Event]] = defaultdict(list)
+    for event in timeline.incidents:
+        by_kind[event.value["kind"]].append(event)
+
+    if rollbacks := by_kind["rollback"]:
+        first, last = rollbacks[0].value, rollbacks[-1].value
+        message = f"The guard rolled back {count(len(rollbacks), 'time')}"
+        advice = ""
+        if first.get("base_lr_before") and last.get("base_lr"):
+            message += (
+                f" and lowered base_lr from {first['base_lr_before']:g} to {last['base_lr']:g}"
+            )
+            advice = f"Begin the next run like this one at a rate of {last['base_lr']:g}."
+        yield Finding("rollback", WARNING, message + ".", advice, (rollbacks[-1].line,))
+
+    if quarantines := by_kind["quarantine"]:
+        cuts = _still_quarantined(timeline.incidents)
+        if cuts:
+            named = ", ".join(cuts[:3]) + (", ..." if len(cuts) > 3 else "")
+            message = f"The guard quarantined {count(len(cuts), 'cut')}: {named}"
+            yield Finding("quarantine", WARNING, message, f"{CHECK_DATA}.", (quarantines[0].line,))
+        elif not any("cuts" in event.value for event in quarantines):
+            message = f"The guard quarantined cuts {count(len(quarantines), 'time')}."
+            yield Finding("quarantine", WARNING, message, f"{CHECK_DATA}.", (quarantines[0].line,))
+
+    others = Counter(event.value["kind"] for event in timeline.incidents)
+    told = [f"{name} ({others[kind]:,})" for kind, name in _OTHERS.items() if others[kind]]
+    if told:
+        yield Finding("incidents", NOTE, f"The guard also recorded: {', '.join(told)}.")
+
+
+def _still_quarantined(incidents: list[Event]) -> list[str]:
+    cuts: dict[str, Any] = {}
+    for event in incidents:
+        for cut in event.value.get("cuts") or ():
+            if event.value["kind"] == "quarantine":
+                cuts[str(cut)] = None
+            elif event.value["kind"] == "pardon":
+                cuts.pop(str(cut), None)
+    return list(cuts)

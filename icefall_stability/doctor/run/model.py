@@ -1,0 +1,110 @@
+"""What is kept of a log, and what is said about it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+
+
+class Line(NamedTuple):
+    """A line to quote."""
+
+    file: str
+    number: int
+    text: str
+
+    @property
+    def time(self) -> str | None:
+        """The logger's timestamp, which follows any that a launcher added."""
+        times = _TIME.findall(self.text.partition(".py:")[0])
+        return times[-1] if times else None
+
+
+class Point(NamedTuple):
+    """One ``Epoch E, batch B`` line. None stands for a number that it does not give."""
+
+    step: int
+    """Batches since the run began. An estimate: logs count batches within the epoch."""
+    epoch: int
+    batch: int
+    loss: float | None
+    tot_loss: float | None
+    level: float | None
+    """``tot_loss`` with the jumps taken out that older recipes make in its weights."""
+    lr: float | None
+    scale: float | None
+    line: Line
+
+    @property
+    def place(self) -> str:
+        return f"epoch {self.epoch}, batch {self.batch}"
+
+
+class Event(NamedTuple):
+    """Any other line that matters: its value is a number, a file name or an incident."""
+
+    step: int
+    value: Any
+    line: Line
+
+
+@dataclass
+class Series:
+    """Lines by kind, each in the order of their steps."""
+
+    points: list[Point] = field(default_factory=list)
+    validations: list[Event] = field(default_factory=list)
+    norms: list[Event] = field(default_factory=list)
+    small_scales: list[Event] = field(default_factory=list)
+    saves: list[Event] = field(default_factory=list)
+    incidents: list[Event] = field(default_factory=list)
+
+    def lists(self) -> list[list[Any]]:
+        return [
+            self.points,
+            self.validations,
+            self.norms,
+            self.small_scales,
+            self.saves,
+            self.incidents,
+        ]
+
+
+@dataclass
+class Start(Series):
+    """What one rank logged from one start of the script."""
+
+    rank: int | None = None
+    first_line: Line | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    loaded: str | None = None
+    """The checkpoint that it began from."""
+    errors: dict[str, Line] = field(default_factory=dict)
+    """By kind, the first sign of a crash that no training followed."""
+    survived: dict[str, Line] = field(default_factory=dict)
+    finished: bool = False
+    interval: int = 50
+    """Batches between two lines."""
+
+    @property
+    def step(self) -> int:
+        return self.points[-1].step if self.points else 0
+
+
+FAILED, DEGRADING, WARNING, NOTE = SEVERITIES = ("failed", "degrading", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing worth saying. The first two severities set the run's status."""
+
+    kind: str
+    severity: str
+    message: str
+    advice: str = ""
+    evidence: tuple[Line, ...] = ()
+    onset: Point | None = None
+    """The last line that still looked well."""

@@ -1,0 +1,79 @@
+"""Split a log into messages, whatever a launcher, a terminal or a paste has done to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+_COLOUR = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
+_HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
+_LEVEL = re.compile(r"(?:INFO|WARNING|ERROR|CRITICAL|DEBUG) *$")
+_HEADLESS = re.compile(
+    r"Epoch \d+, (?:batch|valid)|Training started|Grad scale is small|Stability guard:|Done!$"
+)
+_LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
+_MOST_LINES = 500
+
+
+class Record(NamedTuple):
+    """A logged message, with the lines up to the next one: its own rest, or a traceback."""
+
+    number: int
+    lines: list[str]
+    start: int | None
+    """Where the message begins in the first line. None if no message opens these lines."""
+    rank: int | None
+
+    def joined(self) -> str:
+        """The first line, with its continuations if it was wrapped."""
+        first = self.lines[0]
+        if len(self.lines) == 1:
+            return first
+        rest = (_LAUNCHER_RANK.sub("", line) for line in self.lines[1:])
+        return first + "".join(line if len(line) <= len(first) else " " + line for line in rest)
+
+
+def split_records(blocks: Iterable[str]) -> Iterator[Record]:
+    r"""Yield the records in blocks of whole lines, less Zipformer's chatter.
+
+    >>> text = "[rank1]: 12:00 INFO [train.py:9] Epoch 1, ba\ntch 50\n"
+    >>> [(r.rank, r.joined()[r.start :]) for r in split_records([text])]
+    [(1, 'Epoch 1, batch 50')]
+    """
+    number, record = 0, None
+    for block in blocks:
+        if "\x1b" in block or "[0m" in block:
+            block = _COLOUR.sub("", block)
+        for line in block[:-1].split("\n"):
+            number += 1
+            if "INFO [scaling.py:" in line:  # most of a Zipformer log
+                if record:
+                    yield record
+                    record = None
+                continue
+            start, rank = _find_message(line)
+            if record and start is None and len(record.lines) < _MOST_LINES:
+                record.lines.append(line[:20_000])
+                continue
+            if record:
+                yield record
+            record = Record(number, [line[:20_000]], start, rank)
+    if record:
+        yield record
+
+
+def _find_message(line: str) -> tuple[int | None, int | None]:
+    head = _HEAD.search(line)
+    if head and line.endswith("Training started"):  # perhaps appended to a line that was cut off
+        *_, head = _HEAD.finditer(line)
+    if head and _LEVEL.search(line, max(0, head.start() - 12), head.start()):
+        if head[1]:
+            return head.end(), int(head[1])
+        start = head.end()
+    elif bare := _HEADLESS.search(line):
+        start = bare.start()
+    else:
+        return None, None
+    launcher = _LAUNCHER_RANK.search(line, 0, start)
+    return start, int(launcher[1]) if launcher else None

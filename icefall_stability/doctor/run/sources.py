@@ -1,0 +1,66 @@
+"""Find and read what a path holds: a log, standard input, or an exp dir."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...err import InputError
+from .checkpoints import checkpoint_files
+from .incidents import add_incidents, drop_abandoned_saves, read_incidents
+from .model import Start
+from .reader import LogReader
+from .timeline import Timeline, build_timeline
+
+_ICEFALL_LOGS = ("log/log-train*", "log-train*", "log/log-finetune*", "log/log-pretrain*")
+_CAPTURES = ("*.log", "*.log.gz", "*.out", "log/*")
+
+
+class Run(NamedTuple):
+    timeline: Timeline
+    logs: list[str]
+    checkpoints: list[Path]
+    thinned: bool
+
+
+def read_run(paths: Sequence[str]) -> Run:
+    """Read paths that all belong to one run."""
+    logs: list[str] = []
+    checkpoints: list[Path] = []
+    incidents = []
+    for path in dict.fromkeys(paths):
+        if path == "-" and sys.stdin.isatty():
+            raise InputError("standard input is a terminal: pipe a log in, or name one.")
+        if path != "-" and Path(path).is_dir():
+            folder = Path(path)
+            logs += _logs_in(folder)
+            checkpoints += checkpoint_files(folder)
+            if (record := folder / "stability" / "incidents.jsonl").is_file():
+                incidents += read_incidents(record)
+        elif path.endswith(".pt"):
+            raise InputError(f"{path} is a checkpoint: name the exp dir that holds it.")
+        else:
+            logs.append(path)
+
+    reader = LogReader()
+    for log in logs:
+        reader.read(log)
+    if not (reader.recognised or checkpoints or incidents):
+        raise InputError(
+            f"found no icefall training log in {', '.join(paths)}. Name an exp dir, one of its"
+            " log/log-train-* files, or a capture of the console."
+        )
+    timeline = build_timeline(reader.starts or [Start()])
+    add_incidents(timeline, incidents)
+    drop_abandoned_saves(timeline)
+    return Run(timeline, logs, checkpoints, reader.thinned)
+
+
+def _logs_in(folder: Path) -> list[str]:
+    for patterns in (_ICEFALL_LOGS, _CAPTURES):
+        found = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+        if found:
+            return sorted(map(str, found))
+    return []

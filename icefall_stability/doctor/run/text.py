@@ -1,0 +1,101 @@
+"""The diagnosis on one screen."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..wording import WIDTH, count, wrap
+from .diagnosis import Diagnosis
+from .model import Finding, Line
+from .timeline import file_name
+
+_HEADLINES = {
+    "healthy": "no crash, and no lasting rise of the loss",
+    "degrading": "the run is alive, but getting lastingly worse",
+    "failed": "the run crashed, or its model is dead",
+    "unknown": "cannot tell",
+}
+_QUOTING = 3  # findings whose lines are quoted
+_LOGGER = re.compile(r".*?\[[\w.-]+\.py:\d+\] ?")
+_DETAIL = re.compile(r"(?<=\[loss=)([^,\]]+)[^\]]*| batch size: \d+,")
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    return _HEADLINES[diagnosis.status]
+
+
+def facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """The labelled lines under the status."""
+    timeline, onset, checkpoint = diagnosis.run.timeline, diagnosis.onset, diagnosis.checkpoint
+    parts = ["no batch logged"]
+    if timeline.points:
+        last = timeline.points[-1]
+        parts = [f"reached {last.place} (about step {last.step:,})"]
+    if len(timeline.launches) > 1:
+        parts.append(count(len(timeline.launches), "start"))
+    if timeline.ranks > 1:
+        parts.append(count(timeline.ranks, "rank"))
+    if timeline.last.finished:
+        parts.append('logged "Done!"')
+    elif diagnosis.status != "failed" and not timeline.last.errors and diagnosis.run.logs:
+        parts.append('no "Done!": the log cannot tell whether it is running or was killed')
+    if diagnosis.run.thinned:
+        parts.append("a log this long is judged on a sample of its older lines")
+    rows = [("Run", "; ".join(parts))]
+
+    if onset:
+        time = f", at {onset.line.time}" if onset.line.time else ""
+        rows.append(("Trouble began", f"after {onset.place} (about step {onset.step:,}){time}"))
+    if checkpoint:
+        seen = "its weights are finite" if checkpoint.state == "finite" else "named in the log"
+        rows.append(("Last good checkpoint", f"{checkpoint.path} ({seen})"))
+    elif diagnosis.in_trouble:
+        when = "from before the trouble" if onset else "to go on from"
+        rows.append(("Last good checkpoint", f"found none {when}"))
+    if diagnosis.in_trouble and (diagnosis.flags or onset):
+        label = "Go on with" if checkpoint else "Start again with"
+        fresh = [] if checkpoint else ["a new --exp-dir"]
+        rows.append((label, " and ".join(filter(None, [shlex.join(diagnosis.flags), *fresh]))))
+    return rows
+
+
+def said_once(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """The findings, without advice that an earlier one has given."""
+    advised = set()
+    for finding in diagnosis.findings:
+        yield replace(finding, advice="") if finding.advice in advised else finding
+        advised.add(finding.advice)
+
+
+def brief(line: Line) -> str:
+    """A log line without the logger's prefix and the loss's parts.
+
+    >>> brief(Line("", 1, "INFO [train.py:9] batch 5, loss[loss=1, ctc=2], batch size: 3, lr: 0.1"))
+    'batch 5, loss[loss=1], lr: 0.1'
+    """
+    logger = _LOGGER.match(line.text)
+    message = line.text[logger.end() if logger else 0 :]
+    return _DETAIL.sub(lambda match: match[1] or "", message).strip(" ,")
+
+
+def place(line: Line, diagnosis: Diagnosis) -> str:
+    alone = diagnosis.run.logs == [line.file] or line.file == "<stdin>"
+    return f"line {line.number}" if alone else f"{file_name(line.file)}:{line.number}"
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    lines = [f"{diagnosis.status.upper()}: {headline(diagnosis)}", ""]
+    for label, value in facts(diagnosis):
+        lines += wrap(value, f"{label + ':':22}", " " * 22)
+    for index, finding in enumerate(said_once(diagnosis)):
+        if index < _QUOTING:
+            lines.append("")
+        lines += wrap(finding.message, f"[{finding.severity}] {finding.kind}: ", "    ")
+        for line in finding.evidence if index < _QUOTING else ():
+            quote = f"    {place(line, diagnosis)}: {brief(line)}"
+            lines.append(quote if len(quote) <= 2 * WIDTH else quote[: 2 * WIDTH - 3] + "...")
+        lines += wrap(finding.advice, "    -> ", "       ")
+    return "\n".join(lines)

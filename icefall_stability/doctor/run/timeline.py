@@ -1,0 +1,179 @@
+"""Join ranks and restarts into the one history that leads to the current model."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from .model import Event, Line, Point, Series, Start
+
+_SAME_LAUNCH_SECONDS = 600
+
+
+class Resume(NamedTuple):
+    """A restart from a checkpoint."""
+
+    index: int
+    """Of its first point in the timeline."""
+    params_before: dict[str, Any]
+    params: dict[str, Any]
+
+
+@dataclass
+class Timeline(Series):
+    """Work that a restart threw away is left out. Steps count from the run's beginning."""
+
+    launches: list[Start] = field(default_factory=list)
+    """One for each start of the script, with the errors of all its ranks."""
+    resumes: list[Resume] = field(default_factory=list)
+    discarded_saves: set[str] = field(default_factory=set)
+    ranks: int = 1
+
+    @property
+    def last(self) -> Start:
+        return self.launches[-1] if self.launches else Start()
+
+    @property
+    def since_rollback(self) -> Series:
+        """What tells of the model as it is now: the lines since the guard last went back."""
+        rollbacks = [e for e in self.incidents if e.value["kind"] == "rollback"]
+        if not rollbacks:
+            return self
+        after = rollbacks[-1].step
+        return Series(*([x for x in items if x.step > after] for items in self.lists()))
+
+
+def file_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
+
+
+def build_timeline(starts: list[Start]) -> Timeline:
+    timeline = Timeline()
+    for ranks in _group_ranks(starts):
+        launch = _merge(ranks)
+        timeline.ranks = len(ranks)
+        _append(timeline, launch)
+        timeline.launches.append(launch)
+    timeline.discarded_saves -= {file_name(save.value) for save in timeline.saves}
+    return timeline
+
+
+def _seconds(line: Line | None) -> float | None:
+    try:
+        return (datetime.fromisoformat(line and line.time or "") - datetime.min).total_seconds()
+    except ValueError:
+        return None
+
+
+def _group_ranks(starts: list[Start]) -> list[list[Start]]:
+    times = [_seconds(start.first_line) for start in starts]
+    order = list(zip(times, starts))
+    if (
+        None not in times
+        and len({start.first_line.file for start in starts if start.first_line}) > 1
+    ):
+        order.sort(key=lambda pair: pair[0] or 0.0)
+    groups: list[list[Start]] = []
+    began = None
+    for time, start in order:
+        late = bool(time and began and abs(time - began) > _SAME_LAUNCH_SECONDS)
+        ranks = [other.rank for other in groups[-1]] if groups else []
+        mixed = ranks and (start.rank is None) != (ranks[0] is None)
+        both_trained = mixed and start.points and any(other.points for other in groups[-1])
+        if not groups or late or both_trained or start.rank in ranks:
+            groups.append([])
+            began = time
+        groups[-1].append(start)
+    return groups
+
+
+def _merge(ranks: list[Start]) -> Start:
+    """The lowest rank that trained speaks for all; any rank's error counts."""
+    lead = min(ranks, key=lambda start: (not start.points, start.rank or 0))
+    finished = any(start.finished for start in ranks)
+    for other in ranks:
+        if other is lead:
+            continue
+        # A traceback is filed under whichever rank logged last, so it may have been outlived.
+        outlived = not other.points and bool(lead.points) and other.rank is None
+        for kind, line in other.errors.items():
+            (lead.survived if outlived else lead.errors).setdefault(kind, line)
+        lead.params = {**other.params, **lead.params}
+        lead.small_scales = lead.small_scales or other.small_scales
+        lead.saves = lead.saves or other.saves
+        lead.incidents = lead.incidents or other.incidents
+    lead.finished = finished
+    return lead
+
+
+def _append(timeline: Timeline, launch: Start) -> None:
+    if launch.points:
+        base = _rewind(timeline, launch)
+        shift = base - launch.points[0].step if base is not None else _shift_from_saves(launch)
+        if timeline.points:
+            before = next(old.params for old in reversed(timeline.launches) if old.points)
+            timeline.resumes.append(Resume(len(timeline.points), before, launch.params))
+    else:
+        shift = timeline.points[-1].step if timeline.points else 0
+    launch.saves = [_place_save(save, shift, launch.interval) for save in launch.saves]
+    for kept, items in zip(timeline.lists(), launch.lists()):
+        if items:
+            lowest = kept[-1].step if kept else 0
+            kept += [item._replace(step=max(lowest, item.step + shift)) for item in items]
+
+
+def _rewind(timeline: Timeline, launch: Start) -> int | None:
+    """Drop what followed the launch's checkpoint. Returns the step of its first line, if known."""
+    first = launch.points[0]
+    start_batch = int(launch.params.get("start_batch", 0))
+    name = f"checkpoint-{start_batch}.pt" if start_batch else launch.loaded
+    saved = [save.step for save in timeline.saves if file_name(save.value) == name]
+    before = [p for p in timeline.points if (p.epoch, p.batch) < (first.epoch, first.batch)]
+    base: int | None = None
+    if saved:
+        base = saved[-1]
+    elif start_batch:
+        base = start_batch
+    elif before:
+        base = _step_after(before[-1], first, launch.interval)
+
+    timeline.discarded_saves |= {file_name(save.value) for save in timeline.saves}
+    for items in timeline.lists():
+        items[:] = [item for item in items if base is not None and item.step <= base]
+    timeline.resumes = [r for r in timeline.resumes if r.index < len(timeline.points)]
+    return base
+
+
+def _step_after(last: Point, first: Point, interval: int) -> int:
+    if first.epoch == last.epoch:
+        return last.step + first.batch - last.batch
+    return last.step + (interval + 1) // 2 + first.batch
+
+
+def _shift_from_saves(launch: Start) -> int:
+    """For a log that begins in mid-run, checkpoint-N.pt tells the step."""
+    if launch.points[0].epoch > 1:
+        for save in launch.saves:
+            step = checkpoint_step(save.value)
+            if step is not None:
+                return max(0, step - save.step - launch.interval // 2)
+    return 0
+
+
+def checkpoint_step(path: str) -> int | None:
+    """
+    >>> checkpoint_step("exp/checkpoint-4000.pt"), checkpoint_step("exp/epoch-3.pt")
+    (4000, None)
+    """
+    match = re.search(r"checkpoint-(\d+)\.pt$", path)
+    return int(match[1]) if match else None
+
+
+def _place_save(save: Event, shift: int, interval: int) -> Event:
+    """A save lies between the line before it and the next one."""
+    step = checkpoint_step(save.value)
+    if step is None:
+        return save._replace(step=save.step + (interval + 1) // 2)
+    return save._replace(step=min(max(step - shift, save.step + 1), save.step + interval))
