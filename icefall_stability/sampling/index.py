@@ -103,7 +103,8 @@ def _origin(cut: Any) -> str:
     if isinstance(cut, PaddingCut):
         return ""
     spoken = cut.supervisions[0].id if cut.supervisions else ""
-    return f"{cut.recording_id} {cut.start:.3f} {spoken}"
+    recording = getattr(cut, "recording_id", "")  # absent without a recording and features
+    return f"{recording} {cut.start:.3f} {spoken}"
 
 
 def _carries_data(cut: Any) -> bool:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from ..err import InputError
 
 _PATIENCE = 10.0  # seconds
+_CONFLICT = 1 << 24  # added to the count of ranks that have arrived, so one number tells both
 _built_at: Counter[str] = Counter()
 
 
@@ -34,7 +35,7 @@ class Peers:
             for frame, line in traceback.walk_stack(None)
             if os.path.dirname(frame.f_code.co_filename) != here
         )
-        _built_at[site] += self._store() is not None
+        _built_at[site] += world_size > 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._prefix = f"icefall_stability/sampler/{restart}/{site}/{_built_at[site]}"
 
@@ -56,19 +57,14 @@ class Peers:
         first = str(self.first(topic, mine))
         if not first.endswith(f" has {view}"):
             store.set(f"{key}/conflict", f"{first}, but {mine}")
-            store.add(f"{key}/conflicts", 1)
-        store.add(f"{key}/ranks", 1)
-        deadline = time.monotonic() + _PATIENCE
-        while wait and self._worth_waiting and store.add(f"{key}/ranks", 0) < self._world_size:
-            self._worth_waiting = time.monotonic() < deadline
+            store.add(f"{key}/ranks", _CONFLICT)
+            raise _disagreement(f"{first}, but {mine}")
+        arrived, deadline = store.add(f"{key}/ranks", 1), time.monotonic() + _PATIENCE
+        while wait and self._worth_waiting and arrived < self._world_size:
             time.sleep(0.01)
-        if store.add(f"{key}/conflicts", 0):
-            raise InputError(
-                "The ranks see different cuts or sampler settings, so they would overlap, or take"
-                f" different numbers of steps and hang: {store.get(f'{key}/conflict').decode()}."
-                " Give every rank the same manifests, filters, settings and seed. If each rank is"
-                " meant to read its own share of the data, pass world_size=1, rank=0."
-            )
+            arrived, self._worth_waiting = store.add(f"{key}/ranks", 0), time.monotonic() < deadline
+        if arrived >= _CONFLICT:
+            raise _disagreement(store.get(f"{key}/conflict").decode())
         self._seen.add(topic)
 
     def _store(self) -> Any:
@@ -79,3 +75,12 @@ class Peers:
         if torch.utils.data.get_worker_info() is not None:
             return None
         return dist.distributed_c10d._get_default_store()
+
+
+def _disagreement(views: str) -> InputError:
+    return InputError(
+        "The ranks see different cuts or sampler settings, so they would overlap, or take different"
+        f" numbers of steps and hang: {views}. Give every rank the same manifests, filters,"
+        " settings and seed. If each rank is meant to read its own share of the data, pass"
+        " world_size=1, rank=0."
+    )

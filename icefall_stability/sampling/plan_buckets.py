@@ -18,7 +18,8 @@ from .plan import (
     whole_steps,
 )
 
-_JITTER = 0.007  # of the typical duration: 0.1 s on LibriSpeech
+_JITTER = 0.01  # of the typical duration: 0.14 s on LibriSpeech
+_TINY_MEAN = 1.5  # seconds
 _MOST_DROPPED = 0.001  # of the cuts; lone long cuts beyond that are data, not a tail
 
 
@@ -76,10 +77,14 @@ def _short_cut_floor(ascending: np.ndarray, typical: float) -> float:
     """The duration under which cuts are mixed freely instead of sorted.
 
     Sorting them too would make batches of very many tiny cuts, which users tie to collapse and to
-    running out of memory. The last term keeps the largest count near that of 30 lhotse buckets.
+    running out of memory. The floor keeps the largest count near that of 30 lhotse buckets, and
+    rises further, to a third of the typical duration, while the cuts under it are mostly tiny.
     """
     sixtieth, thirtieth = audio_quantiles(ascending, 1 / 60, 1 / 30)
-    return min(max(sixtieth, typical / 3, thirtieth / 1.4), typical)
+    short = ascending[: np.searchsorted(ascending, typical / 3)]
+    mostly_tiny = np.count_nonzero(short.cumsum() < _TINY_MEAN * np.arange(1, len(short) + 1))
+    diluted = short[mostly_tiny] if mostly_tiny < len(short) else typical / 3
+    return min(max(sixtieth, thirtieth / 1.35, float(diluted)), typical)
 
 
 def _mixed_order(
@@ -108,8 +113,8 @@ def _mixed_order(
     # In a small corpus a batch spans a wide range, so its members need more jitter to change.
     width = np.maximum(_JITTER * typical, keys * min(0.1, 1 / batches))
     keys += width * rng.random(len(keys))
-    keys[:pooled] = -1 - rng.random(pooled)
-    keys[pooled - anchors : pooled] = -1 - (rng.permutation(anchors) + 0.5) / max(anchors, 1)
+    for first, count in ((0, pooled - anchors), (pooled - anchors, anchors)):
+        keys[first : first + count] = -1 - (rng.permutation(count) + 0.5) / max(count, 1)
     return order[np.argsort(keys)], pooled
 
 

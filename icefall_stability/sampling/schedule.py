@@ -23,6 +23,7 @@ from .source import PrivateRandom, Windows
 logger = logging.getLogger(__name__)
 
 _SOURCE, _FILTER, _PLAN, _SKIP = range(4)  # one stream of random numbers for each use
+_MOST_REJECTED = 1_000_000  # cuts in a row, after which an endless source is given up
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Schedule:
             PrivateRandom(source_seed),
         )
         windows = Windows(rows, private, self.buffer_size, self.limits, self.world_size)
-        found, first, last = windows.skip(offset), start, False
+        found, first, last, barren = windows.skip(offset), start, False, 0
         while not last:
             window, last = windows.take(start.corpus["cuts"] if start.corpus else None)
             if not window and not offset:
@@ -89,6 +90,10 @@ class Schedule:
             index = Index(window)
             start = checked(start, index, self.reader.varies or private.was_used)
             leg = self._leg(index, start, seed, last)
+            barren = barren + len(index) if leg.filtered.all() else 0
+            hopeless = self.reader.source.endless and barren >= _MOST_REJECTED
+            if hopeless or (last and barren == offset + len(index) > 0):
+                raise InputError(f"The sampler's filter rejects all of {barren:,} cuts in a row.")
             yield index, leg
             offset += len(index)
             end = leg.position(len(leg))
@@ -165,10 +170,10 @@ class Schedule:
         durations = np.where(filtered, 0.0, index.durations)
         typical, cap = typical_duration(np.sort(durations[~filtered])), self.limits.max_duration
         if cap is not None and durations.max() > cap:
-            limit, fate = cap, "max_duration; each makes a batch alone, over the cap"
+            limit, fate = cap, "max_duration, so each makes a batch alone, over the cap"
         else:
             limit = max(4 * typical, 2 * ORDINARY_SECONDS, 2 * float(np.median(durations)))
-            fate = "far more than the others; they need much memory and few cuts can join them"
+            fate = "far over the usual duration, so they are kept from the shorter cuts"
         if durations.max() > limit:
             self._warned = True
             longest = index.rows(durations.argmax(keepdims=True))[0][0]

@@ -1,0 +1,98 @@
+import json
+import multiprocessing
+import random
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from lhotse import CutSet
+
+from icefall_stability import StableBucketingSampler
+from icefall_stability.sampling import peers
+
+from .corpus import flat, ids, make_cuts, speech
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 8])
+def test_ranks_are_even_and_disjoint_whatever_order_each_reads(cuts, make, world_size):
+    ranks = []
+    for rank in range(world_size):
+        source = CutSet.mux(cuts, make_cuts(speech(31), "other"), seed="trng")
+        source = source.shuffle(random.Random(rank), buffer_size=40)
+        ranks.append(ids(make(source, world_size=world_size, rank=rank)))
+    assert len({len(batches) for batches in ranks}) == 1
+    assert len(flat(flat(ranks))) == len(set(flat(flat(ranks)))) == 331
+
+
+def test_ranks_agree_despite_their_own_eager_shuffles_and_random_ids(cuts, build):
+    seen = []
+    for rank in range(3):
+        source = cuts.to_eager().shuffle(random.Random(rank))
+        source = source.mix(make_cuts([20] * 5, "noise"), mix_prob=0.5)
+        sampler = build(source, world_size=3, rank=rank)
+        seen += [cut.supervisions[0].id for batch in sampler for cut in batch]
+    assert sorted(seen) == list(cuts.ids)
+
+
+def test_too_few_cuts_for_the_last_step(caplog):
+    def ranks(count, drop_last):
+        cuts, settings = make_cuts([10] * count), {"max_duration": 10, "drop_last": drop_last}
+        samplers = [
+            StableBucketingSampler(cuts, world_size=4, rank=r, **settings) for r in range(4)
+        ]
+        return [flat(ids(sampler)) for sampler in samplers], samplers[0].get_report()
+
+    batches, report = ranks(6, drop_last=False)
+    assert [len(rank) for rank in batches] == [2] * 4 and "repeated: 2 cuts" in report
+    assert len(set(flat(batches))) == 8 and sum("_dup" in name for name in flat(batches)) == 2
+    batches, report = ranks(6, drop_last=True)
+    assert [len(rank) for rank in batches] == [1] * 4 and "skipped: 2 cuts" in report
+    assert not caplog.text
+    assert not flat(ranks(3, drop_last=True)[0])
+    assert "epoch 0 is empty" in caplog.text
+
+
+def run_rank(rank, folder):
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=2, rank=rank
+    )
+    cuts, found = make_cuts(speech(100)), {}
+    for name, count, settings in [
+        ("same", 100, {}),
+        ("drawn seed", 100, {"seed": "trng"}),
+        ("other cuts", 100 - rank, {}),
+        ("other seed", 100, {"seed": rank}),
+        ("longer stream", 100 - 40 * rank, {"streaming": True, "buffer_size": 30}),
+    ]:
+        sampler = StableBucketingSampler(cuts.subset(first=count), max_duration=50, **settings)
+        try:
+            found[name] = ids(sampler)
+        except ValueError as error:
+            found[name] = str(error)
+        dist.barrier()
+    if rank == 0:
+        peers._PATIENCE = 0.1
+        found["alone"] = ids(StableBucketingSampler(cuts, max_duration=50))
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def test_in_a_process_group_ranks_that_differ_say_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    context = multiprocessing.get_context("spawn")
+    processes = [context.Process(target=run_rank, args=(rank, tmp_path)) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+        process.kill()
+    zero, one = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+
+    for name in ("same", "drawn seed"):
+        assert len(zero[name]) == len(one[name])
+        assert sorted(flat(zero[name] + one[name])) == list(make_cuts(speech(100)).ids)
+    for found in (zero, one):
+        assert "rank 1 has 99 cuts" in found["other cuts"]
+        assert "ranks see different" in found["other seed"]
+    assert any("ranks see different" in found["longer stream"] for found in (zero, one))
+    assert zero["alone"] == zero["same"]
