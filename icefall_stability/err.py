@@ -97,6 +97,15 @@ def raise_grad_scale_is_too_small_error(
     raise GradScaleTooSmallError("\n".join(lines), cur_grad_scale)
 
 
+def check_version(found: Any, known: int, what: str) -> None:
+    """Refuse stored data that a later release wrote."""
+    if not isinstance(found, int) or found > known:
+        raise InputError(
+            f"{what} has format version {found!r}; this release reads up to {known}. "
+            "Upgrade icefall_stability."
+        )
+
+
 def as_mapping(params: Any) -> Mapping[str, Any]:
     """View icefall's ``params``, an ``argparse.Namespace`` or None as a mapping."""
     return params if isinstance(params, Mapping) else getattr(params, "__dict__", {})

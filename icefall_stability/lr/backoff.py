@@ -74,11 +74,16 @@ def back_off_base_lr(
 
 def rescale_rates(optimizer: Any, scheduler: Any, *, old: float, new: float) -> None:
     """Multiply every rate that the optimizer and the scheduler hold by ``new / old``."""
-    for group in optimizer.param_groups:
+    rescale_groups(optimizer.param_groups, old=old, new=new)
+    rescale_scheduler(scheduler, old=old, new=new)
+
+
+def rescale_groups(groups: list[dict[str, Any]], *, old: float, new: float) -> None:
+    """Like :func:`rescale_rates`, for an optimizer's groups alone."""
+    for group in groups:
         for key in _GROUP_RATES:
             if key in group:
                 group[key] = _rescaled(group[key], old, new)
-    rescale_scheduler(scheduler, old=old, new=new)
 
 
 def rescale_scheduler(scheduler: Any, *, old: float, new: float) -> None:

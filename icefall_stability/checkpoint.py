@@ -1,0 +1,259 @@
+"""Atomic checkpoints with icefall's keys, which never hold non-finite weights."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .err import InputError, StabilityError, check_version
+from .peek import peek
+
+VERSION = 1
+NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
+
+
+def save_checkpoint(
+    filename: str | Path,
+    model: nn.Module,
+    model_avg: nn.Module | None = None,
+    params: Mapping[str, Any] | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    sampler: Any = None,
+    rank: int = 0,
+    *,
+    keep_last_k: int | None = None,
+) -> bool:
+    """Write what ``icefall.checkpoint.save_checkpoint`` writes, whole or not at all.
+
+    Args:
+      params: Its entries go to the checkpoint's top level, as in icefall.
+      rank: Only rank 0 writes.
+      keep_last_k: Afterwards remove all but this many files of the same family,
+        ``checkpoint-N.pt`` or ``epoch-N.pt``. A higher N than this file's is left alone.
+
+    Returns:
+      Whether it was written. A full disk is logged and gives False, so the run goes on.
+
+    Raises:
+      StabilityError: The weights are not finite.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     save_checkpoint(f"{exp_dir}/epoch-1.pt", nn.Linear(2, 2), params={"cur_epoch": 1})
+    ...     load_latest_checkpoint(exp_dir)["cur_epoch"]
+    True
+    1
+    """
+    if rank != 0:
+        return False
+    if keep_last_k is not None and keep_last_k < 1:
+        raise InputError(f"keep_last_k is {keep_last_k}; keep at least 1 checkpoint.")
+    path = Path(filename)
+    checkpoint = collect(model, model_avg, params, optimizer, scheduler, scaler, sampler)
+    for key in ("model", "model_avg"):
+        _refuse_non_finite(checkpoint.get(key, {}), f"Not saving {path}: its {key}")
+    checkpoint["stability_checkpoint_version"] = VERSION
+    checkpoint["save_order"] = 1 + max((o for o, _, _ in _by_age(path.parent)), default=0)
+    logging.info(f"Saving checkpoint to {path}")
+    try:
+        with atomic_write(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:  # torch's writer wraps ENOSPC in a RuntimeError
+        logging.error(f"Could not save {path}: {root_cause(error)}. Free some disk space.")
+        return False
+    if keep_last_k is not None:
+        _prune(path, keep_last_k)
+    return True
+
+
+def load_latest_checkpoint(exp_dir: str | Path) -> dict[str, Any] | None:
+    """Read the newest intact ``epoch-N.pt`` or ``checkpoint-N.pt``, or None if there is none.
+
+    A damaged or non-finite one is passed over with a warning. The result also has
+    ``"filename"``. Under ``torch.distributed`` all ranks must call: rank 0 reads and sends.
+    Like icefall, this unpickles the file: use it on your own checkpoints only.
+
+    Raises:
+      InputError: There are checkpoints, and none of them can be used.
+
+    >>> load_latest_checkpoint("no-such-folder") is None
+    True
+    """
+    distributed = dist.is_available() and dist.is_initialized()
+    found: list[Any] = [None]
+    if not distributed or dist.get_rank() == 0:
+        try:
+            found[0] = _latest(Path(exp_dir))
+        except InputError as error:  # every rank must hear of it
+            found[0] = error
+    if distributed:
+        dist.broadcast_object_list(found, src=0)
+    if isinstance(found[0], InputError):
+        raise found[0]
+    return found[0]
+
+
+def average_checkpoints(filenames: Sequence[str | Path]) -> dict[str, torch.Tensor]:
+    """The mean of the checkpoints' ``model`` entries, as a state dict.
+
+    Raises:
+      StabilityError: One of them is not finite.
+
+    >>> import tempfile
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     for n in (1, 2):
+    ...         _ = nn.init.constant_(model.weight, n)
+    ...         _ = save_checkpoint(f"{exp_dir}/epoch-{n}.pt", model)
+    ...     average_checkpoints([f"{exp_dir}/epoch-{n}.pt" for n in (1, 2)])
+    {'weight': tensor([[1.5000]])}
+    """
+    if not filenames:
+        raise InputError("There is no checkpoint to average; name at least one.")
+    total: dict[str, torch.Tensor] = {}
+    for filename in filenames:
+        weights = read(Path(filename))["model"]
+        _refuse_non_finite(weights, f"Not averaging {filename}: its model")
+        if total and {k: v.shape for k, v in weights.items()} != {
+            k: v.shape for k, v in total.items()
+        }:
+            raise InputError(f"{filename} and {filenames[0]} hold different models.")
+        for key, value in weights.items():
+            total[key] = total.get(key, 0) + value.double()
+    return {key: (value / len(filenames)).to(weights[key].dtype) for key, value in total.items()}
+
+
+def collect(
+    model: nn.Module,
+    model_avg: nn.Module | None,
+    params: Mapping[str, Any] | None,
+    optimizer: Any,
+    scheduler: Any,
+    scaler: Any,
+    sampler: Any,
+) -> dict[str, Any]:
+    """A checkpoint's content, in icefall's layout. Its tensors alias the live ones."""
+    parts = {
+        "model": unwrap(model),
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "grad_scaler": scaler,
+        "sampler": sampler,
+    }
+    if model_avg is not None:
+        parts["model_avg"] = model_avg
+    clash = sorted(set(parts).intersection(params or ()))
+    if clash:
+        raise InputError(f"params has {clash}, which a checkpoint needs for itself; rename them.")
+    states = {key: None if part is None else part.state_dict() for key, part in parts.items()}
+    return {**states, **(params or {})}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside DistributedDataParallel."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Load one checkpoint to the CPU, or raise InputError with what is wrong with the file."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                damaged = archive.testzip()  # torch.load does not compare the checksums
+            if damaged:
+                raise ValueError(f"wrong checksum in {damaged}")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=False)
+        if not isinstance(checkpoint["model"], Mapping):
+            raise ValueError("it holds no model")
+    except Exception as error:
+        raise InputError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+    return checkpoint
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of ``path`` only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    for stale in path.parent.glob(f".*{path.suffix}.partial"):  # left by a killed process
+        stale.unlink(missing_ok=True)
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The OSError behind a failed ``torch.save``, if there is one."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+def _refuse_non_finite(weights: Mapping[str, Any], subject: str) -> None:
+    for name, value in weights.items():
+        if not (torch.is_tensor(value) and value.is_floating_point()):
+            continue
+        if "mask" in name:  # attention masks are made of -inf
+            value = value.clamp(min=0)
+        if not torch.isfinite(value).all():
+            raise StabilityError(
+                f"{subject} is not finite at {name}. The model has diverged: go on from an "
+                "earlier checkpoint, which `icefall-stability doctor <exp-dir>` finds."
+            )
+
+
+def _by_age(exp_dir: Path) -> list[tuple[int, int, Path]]:
+    """The numbered checkpoints, newest first; those that icefall wrote go by their time."""
+    files = [path for path in exp_dir.glob("*.pt") if NUMBERED.fullmatch(path.name)]
+    return sorted(
+        ((peek(path).get("save_order", 0), path.lstat().st_mtime_ns, path) for path in files),
+        reverse=True,
+    )
+
+
+def _latest(exp_dir: Path) -> dict[str, Any] | None:
+    files = [path for _, _, path in _by_age(exp_dir)]
+    # A truncated file has lost its place in the order, but must not go unmentioned.
+    for path in sorted(files, key=zipfile.is_zipfile):
+        try:
+            checkpoint = read(path)
+            _refuse_non_finite(checkpoint["model"], f"{path}: its model")
+        except (InputError, StabilityError) as error:
+            logging.warning(f"Passing over a damaged checkpoint. {error}")
+            continue
+        check_version(checkpoint.get("stability_checkpoint_version", 1), VERSION, str(path))
+        logging.info(f"Loading checkpoint from {path}")
+        return {**checkpoint, "filename": str(path)}
+    if files:
+        raise InputError(
+            f"None of the {len(files)} checkpoints in {exp_dir} can be used (see the warnings "
+            "above). Move them away to start afresh."
+        )
+    return None
+
+
+def _prune(newest: Path, keep: int) -> None:
+    own = NUMBERED.fullmatch(newest.name)
+    if own is None:
+        return
+    matches = (NUMBERED.fullmatch(path.name) for path in newest.parent.glob(f"{own[1]}-*.pt"))
+    family = sorted((int(m[2]), m[0]) for m in matches if m and int(m[2]) <= int(own[2]))
+    for _, name in family[:-keep]:
+        (newest.parent / name).unlink(missing_ok=True)

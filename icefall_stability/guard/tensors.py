@@ -1,0 +1,110 @@
+"""A model's tensors: their norms, their finiteness, and undoing a forward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@torch.no_grad()
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm of all the tensors, left on the device. It is finite only if they all are."""
+    if not tensors:
+        return torch.zeros((), device=device)
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    norms = torch._foreach_norm([t.float() if t.dtype == torch.float16 else t for t in dense])
+    return torch.stack([n if n.device == device else n.to(device) for n in norms]).norm().float()
+
+
+def first_non_finite(named: Iterable[tuple[str, Tensor | None]]) -> str | None:
+    """The name of the first tensor whose norm is not finite."""
+    for name, tensor in named:
+        if tensor is not None and not torch.isfinite(total_norm([tensor], tensor.device)):
+            return name
+    return None
+
+
+class Rewind:
+    """Remembers buffers and random state, so that a forward pass can be taken back."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._device = device
+        self._slots = [
+            (module._buffers, key, f"{prefix}.{key}".lstrip("."))
+            for prefix, module in model.named_modules()
+            for key in module._buffers.keys()  # noqa: SIM118 (TorchScript's is no dict)
+        ]
+        # Masks are infinite by design. Running statistics never are.
+        self._watched = [
+            (owner, key, name)
+            for owner, key, name in self._slots
+            if owner[key] is None
+            or (
+                owner[key].is_floating_point()
+                and (key.startswith("running_") or not first_non_finite([(name, owner[key])]))
+            )
+        ]
+        self.mark()
+
+    def watched(self) -> list[tuple[str, Tensor]]:
+        """The buffers that must stay finite, with their names."""
+        found = ((name, owner[key]) for owner, key, name in self._watched)
+        return [(name, t) for name, t in found if t is not None and t.is_floating_point()]
+
+    def buffers(self) -> list[Tensor]:
+        """All buffers."""
+        return [owner[key] for owner, key, _ in self._slots if owner[key] is not None]
+
+    def mark(self) -> None:
+        """Make this the point to return to."""
+        live = (owner[key] for owner, key, _ in self._slots)
+        self._saved = [(t, None if t is None else t.clone()) for t in live]
+        self._random = (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        if self._device.type == "cuda":
+            self._cuda_random = torch.cuda.get_rng_state(self._device)
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
+        """Return the buffers to the mark."""
+        for (owner, key, _), (tensor, values) in zip(self._slots, self._saved):
+            owner[key] = tensor if values is None else tensor.copy_(values)
+
+    def restore(self) -> None:
+        """Return buffers and random state to the mark: a retry then equals a first try."""
+        self.restore_buffers()
+        random.setstate(self._random[0])
+        np.random.set_state(self._random[1])
+        torch.set_rng_state(self._random[2])
+        if self._device.type == "cuda":
+            torch.cuda.set_rng_state(self._cuda_random, self._device)
+
+
+@contextlib.contextmanager
+def watching_outputs(model: nn.Module) -> Iterator[list[str]]:
+    """Yields a list that receives the first module whose output is not finite."""
+    found: list[str] = []
+
+    def hook_for(name: str) -> Any:
+        def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+            if not found and not _finite(output):
+                found.append(f"{name or 'the model'} ({type(module).__name__})")
+
+        return hook
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.callback(module.register_forward_hook(hook_for(name)).remove)
+        yield found
+
+
+def _finite(output: Any) -> bool:
+    if isinstance(output, (list, tuple)):
+        return all(_finite(item) for item in output)
+    return not torch.is_tensor(output) or bool(torch.isfinite(output).all())

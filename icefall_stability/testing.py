@@ -1,0 +1,244 @@
+"""Rehearse failures: put a fault into a training step, at a chosen rank and step.
+
+It works the same in a stock loop and in a guarded one::
+
+    for step, batch in enumerate(train_dl, start=1):
+        guard.step(*inject(faults, step, batch, loss_fn))
+
+Count ``step`` yourself: a rollback rewinds ``batch_idx_train``, and the fault would strike again.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .err import InputError
+
+__all__ = [
+    "Fault",
+    "GradientSpike",
+    "InfLoss",
+    "Kill",
+    "LossError",
+    "NanInput",
+    "NanWeight",
+    "OutOfMemory",
+    "inject",
+]
+
+_LossFn = Callable[[nn.Module, Any], Any]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """When a fault strikes. Subclass it and override :meth:`apply` for one of your own.
+
+    >>> Fault(step=3).strikes(step=3, rank=1), Fault(step=3, rank=0).strikes(step=3, rank=1)
+    (True, False)
+    """
+
+    step: int | None = None
+    """None: at every step."""
+
+    rank: int | None = None
+    """None: on every rank."""
+
+    def strikes(self, step: int, rank: int) -> bool:
+        """Whether it is due."""
+        return self.step in (None, step) and self.rank in (None, rank)
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        """The batch and the loss function with the fault in them."""
+        return batch, loss_fn
+
+
+def inject(faults: Iterable[Fault], step: int, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+    """The batch and the loss function for this step, with the faults that are due on this rank.
+
+    >>> batch = {"inputs": torch.ones(2, 3), "supervisions": {}}
+    >>> inject([NanInput(step=5)], 5, batch, None)[0]["inputs"].isnan().any(dim=1)
+    tensor([ True, False])
+    """
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    for fault in faults:
+        if fault.strikes(step, rank):
+            batch, loss_fn = fault.apply(batch, loss_fn)
+    return batch, loss_fn
+
+
+@dataclass(frozen=True)
+class _CutFault(Fault):
+    cut_id: str | None = None
+    """None: the batch's first cut."""
+
+    def _on_cut(self, batch: Any, loss_fn: _LossFn, spoil: Callable[[Tensor], Tensor]) -> _LossFn:
+        if "cut" not in batch["supervisions"]:
+            raise InputError(f"{type(self).__name__} needs a dataset with return_cuts=True.")
+        victim = self.cut_id or next(iter(_cut_ids(batch)), None)
+        return _with_loss(loss_fn, lambda x, part: spoil(x) if victim in _cut_ids(part) else x)
+
+
+@dataclass(frozen=True)
+class NanInput(_CutFault):
+    """One cut's features hold a NaN.
+
+    >>> NanInput(cut_id="utt-7").strikes(step=123, rank=0)
+    True
+    """
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        inputs, rows = batch["inputs"].clone(), [0][: len(batch["inputs"])]
+        if self.cut_id is not None:
+            owners = batch["supervisions"]["sequence_idx"].tolist()
+            rows = [row for row, name in zip(owners, _cut_ids(batch)) if name == self.cut_id]
+        for row in rows:
+            inputs[row, 0] = math.nan
+        return {**batch, "inputs": inputs}, loss_fn
+
+
+@dataclass(frozen=True)
+class InfLoss(_CutFault):
+    """One cut makes the loss infinite, as one with more tokens than frames does.
+
+    >>> InfLoss(step=10, rank=1)
+    InfLoss(step=10, rank=1, cut_id=None)
+    """
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        return batch, self._on_cut(batch, loss_fn, lambda loss: loss * math.inf)
+
+
+@dataclass(frozen=True)
+class LossError(_CutFault):
+    """One cut makes the loss raise, as k2's length assertions do.
+
+    >>> LossError(cut_id="utt-7").step is None
+    True
+    """
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        def fail(loss: Tensor) -> Tensor:
+            raise AssertionError("injected by icefall_stability.testing.LossError")
+
+        return batch, self._on_cut(batch, loss_fn, fail)
+
+
+@dataclass(frozen=True)
+class GradientSpike(Fault):
+    """The gradient is finite, and far too large.
+
+    >>> x = torch.ones((), requires_grad=True)
+    >>> _, loss_fn = GradientSpike(factor=100).apply(None, lambda model, batch: x * 1)
+    >>> loss_fn(None, None).backward()
+    >>> x.grad
+    tensor(100.)
+    """
+
+    factor: float = 1e4
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        return batch, _with_loss(loss_fn, lambda loss, part: loss * self.factor)
+
+
+@dataclass(frozen=True)
+class OutOfMemory(Fault):
+    """An allocation fails for a batch of more than ``fits`` cuts.
+
+    >>> batch = {"inputs": torch.ones(8, 3)}
+    >>> OutOfMemory(fits=4).apply(batch, lambda model, batch: torch.ones(()))[1](None, batch)
+    Traceback (most recent call last):
+    RuntimeError: CUDA out of memory...
+    """
+
+    fits: int | None = None
+    """None: half of the batch."""
+
+    in_backward: bool = False
+    """Fail halfway through the backward pass, when some gradients are already in place."""
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        fits = (len(batch["inputs"]) + 1) // 2 if self.fits is None else self.fits
+
+        def fail(*_: Any) -> None:
+            raise RuntimeError("CUDA out of memory (injected by icefall_stability.testing)")
+
+        def faulty(model: nn.Module, part: Any) -> Any:
+            if len(part["inputs"]) <= fits:
+                return loss_fn(model, part)
+            if not self.in_backward:
+                loss_fn(model, part)
+                fail()
+            weights = [p for p in model.parameters() if p.requires_grad]
+
+            def fail_once(grad: Tensor) -> None:
+                hook.remove()
+                fail()
+
+            out = loss_fn(model, part)
+            hook = weights[(len(weights) - 1) // 2].register_hook(fail_once)
+            return out
+
+        return batch, faulty
+
+
+@dataclass(frozen=True)
+class NanWeight(Fault):
+    """The model's first parameter turns NaN.
+
+    >>> model = nn.Linear(1, 1)
+    >>> _, loss_fn = NanWeight().apply(None, lambda model, batch: model(torch.ones(1)))
+    >>> loss_fn(model, None).isnan().item()
+    True
+    """
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        due = [True]
+
+        def faulty(model: nn.Module, part: Any) -> Any:
+            if due and due.pop():
+                next(model.parameters()).data.fill_(math.nan)
+            return loss_fn(model, part)
+
+        return batch, faulty
+
+
+@dataclass(frozen=True)
+class Kill(Fault):
+    """This process gets SIGKILL.
+
+    >>> Kill(step=40, rank=1, marker="exp/killed-at-40").strikes(step=39, rank=1)
+    False
+    """
+
+    marker: str | Path | None = None
+    """A file that records the kill, so that the restarted run gets past this step."""
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        if self.marker is not None:
+            if Path(self.marker).exists():
+                return batch, loss_fn
+            Path(self.marker).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+        return batch, loss_fn
+
+
+def _cut_ids(batch: Any) -> list[str]:
+    return [cut.id for cut in batch["supervisions"]["cut"]]
+
+
+def _with_loss(loss_fn: _LossFn, change: Callable[[Tensor, Any], Tensor]) -> _LossFn:
+    def faulty(model: nn.Module, part: Any) -> Any:
+        out = loss_fn(model, part)
+        return (change(out[0], part), *out[1:]) if isinstance(out, tuple) else change(out, part)
+
+    return faulty
