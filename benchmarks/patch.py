@@ -49,8 +49,10 @@ class Row:
 def group_of(code: str) -> str | None:
     if "cur_grad_scale < " in code:
         return BLOCK
+    if "scaler.scale(" in code:
+        return SCALER
     if "def train_one_epoch" in code:
-        return SCALER if "scaler.scale(" in code else PLAIN
+        return PLAIN
     return SAMPLER if "train_sampler = DynamicBucketingSampler(" in code else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 import libcst as cst
@@ -31,6 +32,9 @@ from .syntax import (
 from .totals import protect_divisions, trackers
 from .validation import guard_validation
 from .wiring import Setup, pass_down
+
+_IN_AN_EMPTY_BATCH = ("inputs", "supervisions", "text", "cut", "num_frames", "start_frame")
+_AVERAGES = re.compile(r"reduction='mean'|loss\w*\.mean\(\)|\bloss (/=|= loss /)")
 
 BY_HAND = """\
 Once the optimizer, the scheduler and the scaler are loaded:
@@ -66,6 +70,7 @@ def add_guard(attempt: Attempt) -> None:
         attempt.did(f"the guard clips at {text(step.clip_norm)}, as the script did")
     _wrap_loader(attempt, step, guard)
     _decorate_scan(attempt, step)
+    _check_loss(attempt, step)
     attempt.commit()
     _survive_rejection(attempt.script, step)
     attempt.commit()
@@ -110,12 +115,11 @@ def _replace_step(script: Script, step: Step, guard: str, keep_context: bool) ->
         header = old.body.header.comment
         above += [cst.EmptyLine(comment=header)] if header else []
     new: list[Any] = [loss_function(script, forward, loss_fn, keep_context, above)]
-    new += [script.concrete(node).with_changes(leading_lines=[BLANK]) for node in step.hoisted]
+    for line in map(script.concrete, step.hoisted):
+        new.append(line.with_changes(leading_lines=[BLANK, *line.leading_lines[len(gap(line)) :]]))
 
     taken = [node.body[0] if node is step.wrapper else node for node in step.taken_over]  # type: ignore[attr-defined]
     comments = script.comments(taken)
-    for node in step.hoisted:
-        comments += [line for line in script.concrete(node).leading_lines if line.comment]
     call = statement(f"{result} = {guard}.step({forward.batch}, {loss_fn})")
     if step.wrapper:
         wrapper = script.concrete(step.wrapper)
@@ -159,8 +163,9 @@ def _wrap_loader(attempt: Attempt, step: Step, guard: str) -> None:
         node
         for node in find(step.loop, ast.Subscript)
         if batch in names(node.value)
-        and isinstance(getattr(node.slice, "value", None), int)
-        and not text(node.value).endswith(".shape")
+        and isinstance(node.slice, ast.Constant)
+        and node.slice.value not in _IN_AN_EMPTY_BATCH
+        and not text(node).endswith(".shape[0]")
     ]
     if loader is None or rows:
         why = f"{quote(rows[0])} fails on an empty batch" if rows else "it draws them by itself"
@@ -178,6 +183,24 @@ def _wrap_loader(attempt: Attempt, step: Step, guard: str) -> None:
     script.edit(step.loop, lambda old: old.with_changes(iter=wrap(old.iter)))
 
 
+def _check_loss(attempt: Attempt, step: Step) -> None:
+    """Say where the loss seems to differ from what the guard takes it for."""
+    definition = attempt.script.function(callee(step.forward.assignment.value))
+    if definition is None:
+        return
+    code = text(definition)
+    if "batch['inputs']" not in code or "batch['supervisions']" not in code:
+        attempt.note(
+            "These batches do not look like K2SpeechRecognitionDataset's. The guard skips a bad"
+            " batch of another kind whole: it cannot split it, or name a cut in it."
+        )
+    elif _AVERAGES.search(code):
+        attempt.note(
+            f"Left to do, if {definition.name}() gives a mean over the utterances and not a sum:"
+            ' pass the guard config=GuardConfig(loss_reduction="mean").'
+        )
+
+
 def _decorate_scan(attempt: Attempt, step: Step) -> None:
     script = attempt.script
     for scan in script.tree.body:
@@ -185,7 +208,8 @@ def _decorate_scan(attempt: Attempt, step: Step) -> None:
             continue
         if not calls(scan, "backward") or scan is step.function or scan.name == "run":
             continue
-        if {"model", "optimizer"} <= set(parameters(scan)) and not find(scan, ast.Return):
+        gives_result = any(node.value for node in find(scan, ast.Return))
+        if {"model", "optimizer"} <= set(parameters(scan)) and not gives_result:
             code = "guarded_scan(updates=True)" if calls(scan, "step") else "guarded_scan()"
             mark = cst.Decorator(cst.parse_expression(code))
             script.edit(

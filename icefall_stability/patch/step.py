@@ -66,11 +66,13 @@ def backward_passes(script: Script) -> list[ast.Call]:
 def read_step(script: Script, passes: list[ast.Call]) -> Step:
     """Raises :class:`Unfit` unless every statement of the step is understood."""
     if len(passes) > 1:
-        raise Unfit(f"it has {len(passes)} backward passes, and the guard takes over one")
+        listed = " and ".join(map(quote, passes))
+        raise Unfit(f"it has more than one backward pass, {listed}")
     call = passes[0]
     scaled = re.fullmatch(r"(\w+)\.scale\((\w+)\)\.backward\(\)|(\w+)\.backward\(\)", text(call))
     if scaled is None:
-        raise Unfit(f"{quote(call)} is more than the backward pass of the loss")
+        what = "accumulates gradients" if "accum" in text(call) else "is not a plain backward pass"
+        raise Unfit(f"{quote(call)} {what}")
     function = script.enclosing(call, ast.FunctionDef)
     loop = script.enclosing(call, ast.For, ast.While)
     backward = script.parent(call)
@@ -80,7 +82,9 @@ def read_step(script: Script, passes: list[ast.Call]) -> Step:
     loss = scaled[2] or scaled[3]
     sources = [s for s in block if loss in names(s, context=ast.Store)]
     if not sources:
-        raise Unfit(f"{quote(call)} is not in one block with the forward pass")
+        raise Unfit(
+            f"its backward pass alone runs under {quote(script.parent(wrapper or backward))}"
+        )
     if len(sources) > 1:
         raise Unfit(f"{quote(sources[-1])} changes the loss after the forward pass")
     step = Step(function, loop, read_forward(script, sources[0], loop), wrapper=wrapper)
@@ -126,12 +130,12 @@ def _read_update(step: Step, block: list[ast.stmt], backward: ast.stmt) -> None:
         if roles[node]:
             step.order.append(roles[node])
             step.taken_over.append(node)
-        elif index <= start or "step" in step.order:
-            continue  # keeps its place before or after the whole step
-        elif callee(getattr(node, "value", None)) == "step_epoch" and not _needs_result(step, node):
+        elif index <= start:
+            continue
+        elif "step" not in step.order and _sets_epoch(step, node):
             step.hoisted.append(node)
         elif not _can_follow(step, node):
-            raise Unfit(f"{quote(node)} stands between the forward pass and the update")
+            raise Unfit(f"{quote(node)} stands between the forward pass and the end of the update")
 
     owned = {step.optimizer, step.scheduler} - {""}
     hidden = {part for node in step.taken_over for part in ast.walk(node)}
@@ -139,9 +143,10 @@ def _read_update(step: Step, block: list[ast.stmt], backward: ast.stmt) -> None:
         foreign = callee(call) in _UPDATES and (receiver(call) in owned or "step" in callee(call))
         ends_step = step.scaler and text(call) == f"{step.scaler}.update()"
         if (foreign or ends_step) and call not in hidden:
-            raise Unfit(f"{quote(call)} is not a part of the update that the guard knows")
-    for node in find(step.loop, ast.Attribute):
-        if node.attr == "grad":
+            up = next(s for s in find(step.loop, ast.stmt)[::-1] if call in ast.walk(s))
+            raise Unfit(f"{quote(up)} does not run at every batch, as a plain part of the update")
+    for node in find(step.function, ast.Attribute, ast.Call):
+        if getattr(node, "attr", "") == "grad" or "gradient" in callee(node):
             raise Unfit(f"{quote(node)} needs gradients, which the guard clears")
 
 
@@ -177,9 +182,10 @@ def _role(step: Step, node: Any) -> str:
     return ""
 
 
-def _needs_result(step: Step, node: ast.stmt) -> bool:
-    block_results = names(*find(step.loop, ast.Assign), context=ast.Store)
-    return bool(names(node) & block_results)
+def _sets_epoch(step: Step, node: Any) -> bool:
+    """Eden's rate depends on the batch and the epoch, whichever is set first."""
+    computed = names(*find(step.loop, ast.Assign), context=ast.Store)
+    return callee(getattr(node, "value", None)) == "step_epoch" and not names(node) & computed
 
 
 def _can_follow(step: Step, node: Any) -> bool:

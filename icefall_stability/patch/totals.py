@@ -48,8 +48,10 @@ def _protector(script: Script, division: ast.BinOp) -> Any:
             code = f"(_{tail})"
         elif (division.end_col_offset or 0) + len(tail) <= WIDTH:
             code = f"_{tail}"
-        else:
+        elif whole.col_offset + 4 + len(text(division)) + len(tail) <= WIDTH:
             code = f"(\n    _{tail}\n)"
+        else:
+            code = f"(\n    _\n    if {count}\n    else float({mark}inf{mark})\n)"
         return cst.parse_expression(code).with_changes(body=old)
 
     return protect

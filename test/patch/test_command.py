@@ -1,0 +1,164 @@
+"""The command, and what it does to files."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from icefall_stability.cli import main
+from icefall_stability.patch.source import patch_source
+
+from .toy import DATAMODULE, TRAIN, varied, write_recipe
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_recipe(tmp_path / "egs" / "toy" / "ASR" / "my recipe")
+
+
+@pytest.fixture(scope="module")
+def patched():
+    return patch_source(TRAIN).code
+
+
+def patch(*words):
+    return main(["patch", *map(str, words)])
+
+
+def test_a_folder_is_patched_once(recipe, capsys, patched):
+    assert patch(recipe) == 0
+    assert (recipe / "train.py").read_text() == patched
+    assert "Stable" in (recipe / "asr_datamodule.py").read_text()
+    stamps = {path: path.stat().st_mtime_ns for path in recipe.iterdir()}
+    assert patch(recipe) == 0
+    assert capsys.readouterr().out.count("already patched") == 2
+    assert stamps == {path: path.stat().st_mtime_ns for path in recipe.iterdir()}
+    assert len(stamps) == 2
+
+
+def test_only_named_files_are_edited(recipe, capsys):
+    assert patch(recipe / "train.py") == 0
+    assert (recipe / "asr_datamodule.py").read_text() == DATAMODULE
+    assert "patch 'egs/toy/ASR/my recipe/asr_datamodule.py'" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_diff_is_the_edit(recipe, capsysbinary, patched):
+    script = recipe / "train.py"
+    script.write_text(TRAIN.rstrip())
+    assert patch(script, "--diff") == 0
+    assert script.read_text() == TRAIN.rstrip()
+    subprocess.run(["git", "apply"], input=capsysbinary.readouterr().out, check=True)
+    assert script.read_text() == patched.rstrip()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda code: code.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda code: ("# coding: latin-1\n# é\n" + code).encode("latin-1"),
+        lambda code: code.replace("    ", "\t").encode(),
+    ],
+    ids=["BOM and CRLF", "latin-1", "tabs"],
+)
+def test_a_file_stays_as_it_was_saved(recipe, patched, save):
+    script = recipe / "train.py"
+    script.write_bytes(save(TRAIN))
+    script.chmod(0o751)
+    assert patch(script) == 0
+    assert script.stat().st_mode & 0o777 == 0o751
+    if b"\t" in save(TRAIN):  # a tab counts as one column, so lines may wrap elsewhere
+        assert b"guard.step" in script.read_bytes() and b"\n " not in script.read_bytes()
+    else:
+        assert script.read_bytes() == save(patched)
+
+
+@pytest.mark.parametrize("through_link", [True, False])
+def test_a_shared_file_stays_shared_and_says_so(recipe, capsys, through_link):
+    real = recipe / "asr_datamodule.py"
+    links = [recipe.parents[2] / name / "ASR" / "x" / real.name for name in ("one", "two")]
+    for link in links:
+        link.parent.mkdir(parents=True)
+        link.symlink_to(real)
+    assert patch(*([links[0], real] if through_link else [real])) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert all(link.is_symlink() for link in links) and "Stable" in real.read_text()
+    assert "two/ASR/x" in said and ("This is a symlink" in said) == through_link
+    assert said.count("edited") == 1
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (b"x = 1\nif x =< 1: pass\n", "line 2 is not valid Python"),
+        (b"print('hello')\n", "found no training loop"),
+        (b"", "found no training loop"),
+        (TRAIN.encode("utf-16"), "UTF-8"),
+        (b"x = 1\0\n", "Python"),
+    ],
+    ids=["syntax", "no recipe", "empty", "utf-16", "binary"],
+)
+def test_a_file_that_cannot_be_edited_does_not_stop_the_others(recipe, capsys, content, cause):
+    other = recipe / "other.py"
+    other.write_bytes(content)
+    assert patch(other, recipe / "asr_datamodule.py") == 1
+    assert cause in capsys.readouterr().err and other.read_bytes() == content
+    assert "Stable" in (recipe / "asr_datamodule.py").read_text()
+
+
+def test_a_read_only_file_is_respected(recipe, capsys):
+    script = recipe / "asr_datamodule.py"
+    script.chmod(0o444)
+    assert patch(script) == 1
+    assert "read-only" in capsys.readouterr().err and script.read_text() == DATAMODULE
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a file size limit")
+def test_a_failed_write_loses_nothing_and_torch_is_never_imported(recipe):
+    program = (
+        "import resource, sys; from icefall_stability.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000));"
+        "print(main(['patch', sys.argv[1]]), 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-B", "-c", program, str(recipe / "train.py")]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.stdout.split() == ["1", "False"] and "too large" in done.stderr
+    assert (recipe / "train.py").read_text() == TRAIN and len(list(recipe.iterdir())) == 2
+
+
+def test_a_wrong_path_or_level_edits_nothing(recipe, capsys):
+    assert patch(recipe / "train.py", recipe / "trian.py") == 2
+    with pytest.raises(SystemExit, match="2"):
+        patch(recipe, "--levels", "guard,smapler")
+    said = capsys.readouterr().err
+    assert "trian.py is not a file" in said and "helpers, sampler, guard" in said
+    assert (recipe / "train.py").read_text() == TRAIN
+
+
+def test_a_level_that_a_file_has_no_part_in_is_no_failure(recipe):
+    assert patch(recipe, "--levels", "helpers") == 0
+    assert (recipe / "asr_datamodule.py").read_text() == DATAMODULE
+
+
+@pytest.mark.parametrize(
+    "code, kept",
+    [
+        ("from train import (\n    compute_validation_loss,\n)", "enumerate(valid_dl)"),
+        ("import train as base\nbase.train_one_epoch()", "enumerate(train_dl)"),
+    ],
+)
+def test_a_function_that_another_script_imports_keeps_its_signature(recipe, capsys, code, kept):
+    (recipe / "finetune.py").write_text(code)
+    assert patch(recipe / "train.py") == 0
+    assert kept in (recipe / "train.py").read_text()
+    assert "another script imports" in " ".join(capsys.readouterr().out.split())
+
+
+def test_scripts_that_would_skip_batches_twice_are_named(recipe, capsys):
+    skip = '    cur_batch_idx = params.get("cur_batch_idx", 0)\n    saved_bad_model = False'
+    (recipe / "finetune.py").write_text(varied(("    saved_bad_model = False", skip)))
+    assert patch(recipe) == 0
+    assert "--levels sampler 'egs/toy/ASR/my recipe/finetune.py'" in capsys.readouterr().out

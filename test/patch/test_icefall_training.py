@@ -1,0 +1,79 @@
+"""icefall's own scripts, patched, with real k2 on one and two ranks."""
+
+import math
+
+import pytest
+import torch
+
+from .icefall_recipes import MODELS, Recipe, make_corpora
+
+pytestmark = pytest.mark.k2
+
+
+@pytest.fixture(scope="module")
+def data(icefall_root, shared_data, tmp_path_factory):
+    pytest.importorskip("k2")
+    folder = tmp_path_factory.mktemp("data")
+    return folder, make_corpora(shared_data / "an4", folder)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def recipes(request, icefall_root, data, tmp_path_factory):
+    """Stock; patched but for the sampler; fully patched."""
+    return [
+        Recipe(icefall_root, request.param, tmp_path_factory.mktemp("recipe"), data[0], levels)
+        for levels in ("", "helpers,guard", "helpers,sampler,guard")
+    ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_clean_data_gives_the_stock_run_bit_for_bit(recipes, ranks):
+    stock, patched, _ = recipes
+    exp = f"clean-{ranks}"
+    stock.train(exp, "clean", ranks)
+    patched.train(exp, "clean", ranks)
+    theirs, ours = stock.load(exp), patched.load(exp)
+    for part in ("model", "model_avg"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
+    states = [checkpoint["optimizer"]["state"] for checkpoint in (ours, theirs)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    for key in ("batch_idx_train", "train_loss", "best_valid_loss", "scheduler"):
+        assert ours[key] == theirs[key], key
+    assert ours["batch_idx_train"] >= 10 and not patched.incidents(exp)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_bad_cut_is_named_and_the_run_resumes_and_decodes(recipes, data, ranks):
+    stock, _, patched = recipes
+    exp, spoilt = f"dirty-{ranks}", data[1]
+    done = stock.train(exp, "dirty", ranks, check=False)
+    assert "SEEN" in done.stderr or "inf" in done.stderr, done.stderr[-3000:]
+    assert not stock.is_finite(exp)
+
+    patched.train(exp, "dirty", ranks, "--num-workers 2")
+    named = {(i["kind"], cut) for i in patched.incidents(exp) for cut in i.get("cuts", ())}
+    assert named == {("quarantine", spoilt["train"]), ("bad_validation_cut", spoilt["dev"])}
+    assert patched.is_finite(exp) and math.isfinite(patched.load(exp)["best_valid_loss"])
+    whole, before = patched.cuts_seen(exp), patched.load(exp)
+
+    lower = before["base_lr"] / 2
+    patched.train(exp, "dirty", ranks, f"--num-workers 2 --start-batch 5 --base-lr {lower}")
+    rest = {key: cuts - {spoilt["train"]} for key, cuts in whole.items() if key[0] > 5}
+    assert patched.cuts_seen(exp) == rest and len(rest) >= 5 * ranks
+    rates = [c["optimizer"]["param_groups"][0]["lr"] for c in (before, patched.load(exp))]
+    assert rates[1] == pytest.approx(rates[0] / 2)
+
+    flags = "--iter 5 --avg 1 --use-averaged-model 0" if ranks == 1 else "--iter 5 --avg 1"
+    done = patched.run("decode.py", exp, "clean", f"{flags} --decoding-method greedy_search")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert list((patched.folder / exp / "greedy_search").glob("wer-summary-test-clean*"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rate_of_5_is_survived(recipes, ranks):
+    patched, exp, epochs = recipes[2], f"fast-{ranks}", 3 * ranks
+    patched.train(exp, "clean", ranks, f"--base-lr 5 --num-epochs {epochs}")
+    final = patched.load(exp, f"epoch-{epochs}")
+    assert patched.is_finite(exp) and final["train_loss"] < 5
+    assert {incident["kind"] for incident in patched.incidents(exp)} >= {"rollback"}
+    assert not any(incident.get("cuts") for incident in patched.incidents(exp))
