@@ -22,7 +22,7 @@ from .files import replacing, write_json
 from .log import logging_to
 from .losses import model_inputs
 from .models import build_model
-from .progress import Progress, read_checkpoint
+from .progress import read_checkpoint, saved_settings
 from .settings import Settings
 from .tokens import BLANK, load_tokenizer
 from .transducer import Transducer
@@ -43,13 +43,14 @@ def decode(
       avg: How many epochs to average. None is a third of them, and at most 10.
     """
     corpus, exp_dir = Corpus.load(work_dir), exp_dir or work_dir / "exp"
-    paths = _checkpoints(exp_dir, epoch, avg)
+    with logging_to(console=False):
+        paths = _checkpoints(exp_dir, epoch, avg)
     with logging_to(exp_dir / "greedy_search" / "log-decode"):
         return _score(corpus, exp_dir, paths)
 
 
 def _score(corpus: Corpus, exp_dir: Path, paths: list[Path]) -> dict[str, float]:
-    settings = Settings(**Progress.of(read_checkpoint(paths[-1]), corpus).settings)
+    settings = Settings(**saved_settings(read_checkpoint(paths[-1]), corpus))
     tokenizer = load_tokenizer(corpus.tokenizer)
     model = build_model(settings, tokenizer.get_piece_size())
     logging.info(f"Decoding with the average of {', '.join(path.name for path in paths)}")
@@ -132,7 +133,7 @@ def _checkpoints(exp_dir: Path, epoch: int | None, avg: int | None) -> list[Path
     if epoch is None:
         # Not simply the highest: --start-epoch can have left those of an earlier try behind.
         latest = load_latest_checkpoint(exp_dir) or {}
-        done = latest.get("recipe", {}).get("epochs_done", max(saved, default=0))
+        done = latest.get("progress", {}).get("epochs_done", max(saved, default=0))
         epoch = max((number for number in saved if number <= done), default=None)
     if epoch is None:
         raise InputError(f"{exp_dir} has no finished epoch. First run `train`, or stage 3.")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..err import InputError
+from ..err import InputError, check_version
 
 VERSION = 1
 
@@ -36,16 +36,8 @@ def read_json(path: Path) -> dict[str, Any]:
         version = content.pop("version")
     except (OSError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise InputError(f"Cannot read {path} ({error!r}). Delete it and run again.") from None
-    check_version(version, path)
+    check_version(version, VERSION, str(path))
     return content
-
-
-def check_version(version: Any, path: Path | str) -> None:
-    if version != VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this icefall_stability reads version"
-            f" {VERSION}. Upgrade it, or use another --work-dir."
-        )
 
 
 @contextmanager

@@ -100,7 +100,6 @@ def _create(
     train_tokenizer(texts, corpus.tokenizer, vocab_size, spaces=corpus.has_words)
     if speed_perturb:
         train += [cut.perturb_speed(factor) for factor in (0.9, 1.1) for cut in train]
-        random.Random(0).shuffle(train)
     for name, cuts in others.items():
         _store(corpus, name, role_of(name) or "test", source, cuts)
     _store(corpus, "train", "train", source, train)
@@ -152,6 +151,7 @@ def _add_noise(corpus: Corpus, source: str) -> None:
 def _store(corpus: Corpus, name: str, role: str, source: str, cuts: list[MonoCut]) -> None:
     logging.info(f"Computing the features of {name}")
     archives = Path(corpus.prepared_in, "data", "fbank", f"feats_{name}")
+    random.Random(0).shuffle(cuts)
     store_features(cuts, corpus.manifest(name), archives)
     corpus.parts[name] = Part(role, source, len(cuts), sum(cut.duration for cut in cuts))
 

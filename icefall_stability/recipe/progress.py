@@ -1,61 +1,74 @@
-"""Where a run stands, beyond what icefall's own checkpoint keys say, and how it is found again."""
+"""What the recipe adds to icefall's checkpoint keys, and how a run finds its place again."""
 
 from __future__ import annotations
 
+import logging
 import math
-import pickle
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import load_latest_checkpoint
-from ..err import InputError
+from ..err import InputError, check_version
 from . import ranks
 from .corpus import Corpus
-from .files import VERSION, check_version
+from .files import VERSION
+from .settings import Settings
+
+# A checkpoint has the plain names for state dicts.
+_RENAMED = {name: f"{name}_type" for name in ("model", "scheduler", "sampler")}
 
 
 @dataclass
 class Progress:
-    """The ``recipe`` entry of a checkpoint."""
+    """The ``progress`` entry of a checkpoint."""
 
-    settings: dict[str, Any]
-    tokenizer: int
-    """A checksum of the tokens that the model's outputs stand for."""
     epochs_done: int = 0
     batches_done: int = 0
     """In the epoch after those."""
     tot_loss: dict[str, float] = field(default_factory=dict)
     updates_since_validation: int | None = None
     """None before the first validation."""
+    valid_loss: float = math.inf
     best_loss: float = math.inf
     best_epoch: int = 0
     best_step: int = 0
     best_weights: dict[str, Any] | None = None
     """Only with --return-to-best. best-valid-loss.pt will not do: after a kill it can be ahead
     of the checkpoint, and other machines cannot read it."""
-    hidden_states: list[list[float]] = field(default_factory=list)
+    hidden_states: list[list[float]] = field(default_factory=lambda: [[]])
     """Zipformer's, one for each rank."""
 
-    def as_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, **vars(self)}
-
     @classmethod
-    def of(cls, checkpoint: dict[str, Any], corpus: Corpus) -> Progress:
-        path = checkpoint["filename"]
-        if "recipe" not in checkpoint:
-            raise InputError(f"{path} is not from this recipe. Give another --exp-dir.")
-        content = dict(checkpoint["recipe"])
-        check_version(content.pop("version"), path)
-        if content["tokenizer"] != tokenizer_checksum(corpus):
-            raise InputError(
-                f"{path} was trained with other tokens than {corpus.tokenizer}. Give the"
-                " --work-dir that it was trained in, or a new --exp-dir."
-            )
-        return cls(**content)
+    def of(cls, checkpoint: dict[str, Any]) -> Progress:
+        """The checkpoint that the guard leaves when it gives up starts its epoch again."""
+        return cls(**checkpoint.get("progress", {"epochs_done": checkpoint["cur_epoch"] - 1}))
+
+
+def as_params(settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    """Plain entries of icefall's ``params``, which become a checkpoint's top level."""
+    return {
+        **{_RENAMED.get(name, name): value for name, value in vars(settings).items()},
+        "recipe_version": VERSION,
+        "tokenizer_checksum": tokenizer_checksum(corpus),
+    }
+
+
+def saved_settings(checkpoint: dict[str, Any], corpus: Corpus) -> dict[str, Any]:
+    """The settings in a checkpoint, which must be this recipe's and have this corpus's tokens."""
+    path = checkpoint["filename"]
+    if "recipe_version" not in checkpoint:
+        raise InputError(f"{path} is not from this recipe. Give another --exp-dir.")
+    check_version(checkpoint["recipe_version"], VERSION, path)
+    if checkpoint["tokenizer_checksum"] != tokenizer_checksum(corpus):
+        raise InputError(
+            f"{path} was trained with other tokens than {corpus.tokenizer}. Give the --work-dir"
+            " that it was trained in, or a new --exp-dir."
+        )
+    return {spec.name: checkpoint[_RENAMED.get(spec.name, spec.name)] for spec in fields(Settings)}
 
 
 def tokenizer_checksum(corpus: Corpus) -> int:
@@ -66,14 +79,16 @@ def starting_checkpoint(
     exp_dir: Path, start_epoch: int | None, start_batch: int | None
 ) -> dict[str, Any] | None:
     """The checkpoint that icefall's two flags name, or else the latest. All ranks call it."""
-    if start_batch:
-        return ranks.on_first(lambda: read_checkpoint(exp_dir / f"checkpoint-{start_batch}.pt"))
-    if start_epoch is None:
+    if start_batch is not None:
+        path = exp_dir / f"checkpoint-{start_batch}.pt"
+    elif start_epoch is None:
         return load_latest_checkpoint(exp_dir)
-    if start_epoch < 1:
-        raise InputError(f"--start-epoch is {start_epoch}; epochs count from 1.")
-    path = exp_dir / f"epoch-{start_epoch - 1}.pt"
-    return ranks.on_first(lambda: read_checkpoint(path)) if start_epoch > 1 else None
+    elif start_epoch == 1:
+        return None
+    else:
+        path = exp_dir / f"epoch-{start_epoch - 1}.pt"
+    logging.info(f"Loading checkpoint from {path}")
+    return ranks.on_first(lambda: read_checkpoint(path))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -82,6 +97,6 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"There is no {path}. That folder has: {', '.join(there) or 'none'}.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=False)
-    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+    except Exception as error:  # a damaged pickle can raise anything
         raise InputError(f"{path} is damaged ({error}). Choose another checkpoint.") from None
     return {**checkpoint, "filename": str(path)}

@@ -67,7 +67,7 @@ def launch(work: Callable[[], None], processes: int | None) -> None:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         _join_torchrun(work, processes)
     elif processes is None or processes == 1:
-        _take_resources(0, 1)
+        take_resources()
         work()
     else:
         with tempfile.TemporaryDirectory() as folder:
@@ -80,9 +80,7 @@ def _join_torchrun(work: Callable[[], None], processes: int | None) -> None:
             f"--world-size is {processes}, but the launcher has started"
             f" {os.environ['WORLD_SIZE']} processes. Leave the flag out under torchrun."
         )
-    _take_resources(
-        int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    )
+    take_resources(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     store, this_rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
     attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -104,7 +102,7 @@ def _child(this_rank: int, work: Callable[[], None], processes: int, folder: Pat
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:
-        _take_resources(this_rank, processes)
+        take_resources(this_rank, processes)
         _run_in_group(work, dist.FileStore(str(folder / "store"), processes), this_rank, processes)
     except (InputError, StabilityError) as error:
         (folder / str(this_rank)).write_bytes(pickle.dumps(error))
@@ -130,7 +128,8 @@ def _run_in_group(work: Callable[[], None], store: Any, this_rank: int, size: in
     dist.destroy_process_group()
 
 
-def _take_resources(local_rank: int, local_size: int) -> None:
+def take_resources(local_rank: int = 0, local_size: int = 1) -> None:
+    """Choose this process's GPU, and its share of the machine's cores."""
     if torch.cuda.is_available():
         _check_gpus(local_size)
         torch.cuda.set_device(local_rank)

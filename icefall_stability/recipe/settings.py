@@ -154,7 +154,7 @@ def _fitted(chosen: dict[str, Any], corpus: Corpus, on_gpu: bool) -> dict[str, A
     few_seconds = min(max(round(corpus.hours * 3600 / 50), 20), 40)
     fitted = {
         "size": size,
-        "num_epochs": 15 if corpus.source == SYNTHETIC else (20, 30, 30)[step],
+        "num_epochs": 12 if corpus.source == SYNTHETIC else (20, 30, 30)[step],
         "max_duration": float((few_seconds, 200, 600)[step]),
         "warmup_epochs": (1.0, 1.0, 0.5)[step],
         "sortagrad": chosen.get("sampler", "bucketing") != "bucketing",

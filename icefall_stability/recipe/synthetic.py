@@ -1,4 +1,4 @@
-"""A small corpus of synthetic speech, spoken by espeak-ng, in LibriSpeech's or THCHS-30's layout."""
+"""A small corpus of synthetic speech by espeak-ng, in LibriSpeech's or THCHS-30's layout."""
 
 from __future__ import annotations
 

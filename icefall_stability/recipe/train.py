@@ -18,11 +18,9 @@ from . import ranks
 from .corpus import Corpus
 from .files import sole_writer
 from .log import FILE_ONLY, logging_to
-from .progress import Progress, starting_checkpoint, tokenizer_checksum
-from .settings import Settings, resolve
+from .progress import Progress, as_params, saved_settings, starting_checkpoint, tokenizer_checksum
+from .settings import resolve
 from .trainer import Trainer
-
-_CHECKPOINT_KEYS = ("model", "scheduler", "sampler")
 
 
 def train(
@@ -69,24 +67,26 @@ def _run(
         log = exp_dir / "log" / "log-train"
         stack.enter_context(logging_to(log, ranks.rank(), ranks.world_size(), console))
         checkpoint = starting_checkpoint(exp_dir, *start)
-        progress = Progress({}, tokenizer_checksum(corpus))
-        if checkpoint is not None:
-            progress = Progress.of(checkpoint, corpus)
+        earlier = saved_settings(checkpoint, corpus) if checkpoint else {}
+        progress = Progress.of(checkpoint) if checkpoint else Progress()
         on_gpu = ranks.device().type == "cuda"
-        settings = resolve(given, progress.settings, corpus, ranks.world_size(), on_gpu)
-        progress.settings = dict(vars(settings))
+        settings = resolve(given, earlier, corpus, ranks.world_size(), on_gpu)
 
         if progress.epochs_done >= settings.num_epochs:
             logging.info(f"Already trained to epoch {progress.epochs_done}; see --num-epochs.")
         else:
-            params = _params(settings, exp_dir, progress, checkpoint)
+            params = {
+                **as_params(settings, corpus),
+                "exp_dir": str(exp_dir),
+                "world_size": ranks.world_size(),
+                "start_epoch": progress.epochs_done + 1,
+                "cur_epoch": progress.epochs_done + 1,
+                "batch_idx_train": checkpoint["batch_idx_train"] if checkpoint else 0,
+            }
             logging.info("Training started")
             logging.info(json.dumps(params, indent=2, sort_keys=True), extra=FILE_ONLY)
-            logging.info(
-                f"Device: {ranks.device()}. For {corpus.hours:.2f} h: {settings.as_flags()}"
-            )
-            if checkpoint is not None:
-                logging.info(f"Loading checkpoint from {checkpoint['filename']}")
+            logging.info(f"Device: {ranks.device()}")
+            logging.info(f"Settings for {corpus.hours:.2f} h of speech: {settings.as_flags()}")
             trainer = Trainer(settings, corpus, params, progress, checkpoint, faults)
             del checkpoint
             size = sum(map(torch.numel, trainer.model.parameters()))
@@ -102,20 +102,6 @@ def _run(
                 f"Best validation loss: {progress.best_loss:.4g}, in epoch {progress.best_epoch}"
                 f" at step {progress.best_step}: {exp_dir / 'best-valid-loss.pt'}"
             )
-
-
-def _params(
-    settings: Settings, exp_dir: Path, progress: Progress, checkpoint: dict[str, Any] | None
-) -> dict[str, Any]:
-    """icefall's ``params``, whose entries become the top level of every checkpoint."""
-    return {
-        **{f"{k}_type" if k in _CHECKPOINT_KEYS else k: v for k, v in vars(settings).items()},
-        "exp_dir": str(exp_dir),
-        "world_size": ranks.world_size(),
-        "start_epoch": progress.epochs_done + 1,
-        "cur_epoch": progress.epochs_done + 1,
-        "batch_idx_train": checkpoint["batch_idx_train"] if checkpoint else 0,
-    }
 
 
 def _check_same_data(corpus: Corpus) -> None:

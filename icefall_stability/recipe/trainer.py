@@ -85,11 +85,12 @@ class Trainer:
 
     def _train_one_epoch(self, epoch: int) -> None:
         settings, progress = self.settings, self.progress
+        length = self.train_dl.sampler.num_batches
         batches = tqdm(
             self.guard.batches(self.train_dl),
             desc=f"Epoch {epoch}/{settings.num_epochs}",
             initial=progress.batches_done,
-            total=self.train_dl.sampler.num_batches,
+            total=length,
             leave=False,
             disable=True if ranks.rank() else None,
         )
@@ -101,7 +102,7 @@ class Trainer:
                 progress.tot_loss = dict(Metrics(progress.tot_loss) * _TOT_LOSS_DECAY + step.info)
             if step.rolled_back:
                 self._forget_abandoned()
-            if batch_idx % settings.log_interval == 0:
+            if batch_idx % settings.log_interval == 0 or progress.batches_done == length:
                 self._log_batch(step, batch_idx, len(batch["supervisions"]["text"]))
             if step.applied:
                 progress.updates_since_validation = (progress.updates_since_validation or 0) + 1
@@ -116,6 +117,8 @@ class Trainer:
             if save_is_due and not holds_gradient:  # a checkpoint has no room for half an update
                 self._save(f"checkpoint-{count}.pt", settings.keep_last_k)
                 save_is_due = False
+        if self.guard.flush():
+            progress.updates_since_validation = (progress.updates_since_validation or 0) + 1
 
     def _step(self, batch: dict[str, Any], epoch: int, batch_idx: int) -> Step:
         seed = seed_for("step", self.settings.seed, epoch, batch_idx, ranks.rank())
@@ -153,7 +156,7 @@ class Trainer:
         if self.scaler is not None:
             scalars["grad_scale"] = self.scaler.get_scale()
             line += f", grad_scale: {scalars['grad_scale']}"
-        if step.grad_norm is not None:
+        if step.applied:
             scalars["grad_norm"] = step.grad_norm
             line += f", grad_norm: {step.grad_norm:.4g}"
         logging.info(line)
@@ -172,7 +175,7 @@ class Trainer:
         logging.info(f"Epoch {epoch}, validation: {info}")
         self._write("train/valid_", info.per_frame())
 
-        loss = info.per_frame().get("loss", math.inf)
+        loss = progress.valid_loss = info.per_frame().get("loss", math.inf)
         if isinstance(self.scheduler, WarmupAnneal) and self.scheduler.step_validation(loss):
             logging.info(f"No new best in {self.settings.patience} validations: annealing.")
             if self.settings.return_to_best and progress.best_weights and loss > progress.best_loss:
@@ -198,7 +201,7 @@ class Trainer:
             lambda: save_checkpoint(
                 self.exp_dir / name,
                 self.model,
-                params={**self.params, **best, "recipe": progress.as_dict()},
+                params={**self.params, **best, "progress": vars(progress)},
                 optimizer=self.optimizer,
                 scheduler=self.scheduler,
                 scaler=self.scaler,
