@@ -31,10 +31,10 @@ class _Best(NamedTuple):
 
 def find_decay(series: Series) -> Finding | None:
     """A slow rise over a window of steps, or a large one over the last few lines."""
-    points = [p for p in series.points if p.level and 0 < p.level < math.inf]
+    points = _evenly([p for p in series.points if p.level and 0 < p.level < math.inf])
     if len(points) < _FEWEST_LINES + 2:
         return None
-    spacing = max(1.0, median(b.step - a.step for a, b in zip(points[-50:], points[-50:][1:])))
+    spacing = max(1.0, (points[-1].step - points[0].step) / (len(points) - 1))
     size = max(_FEWEST_LINES, round(_WINDOW_STEPS / spacing))
     slow = len(points) >= 2 * size
     best = _best(points[:-_FEWEST_LINES], size if slow else _FEWEST_LINES)
@@ -56,8 +56,8 @@ def find_decay(series: Series) -> Finding | None:
     # One huge batch lifts tot_loss for hundreds of steps, so the batches must be high too.
     high = [p for p in latest if p.loss and p.tot_loss and not p.loss < 0.7 * p.tot_loss]
     if not kind and len(high) > 3 and min(_levels(latest)) > best.level * max(floor, _SUDDEN):
-        kind = None if _tiny(points, latest, best) else "loss_jump"
-    if kind is None:
+        kind = "loss_jump"
+    if kind is None or (not signs and _tiny(points, latest, best)):
         return None
 
     well = best.level * max(_LEFT_ITS_BEST, noise**2, best.swing)
@@ -77,6 +77,19 @@ def find_decay(series: Series) -> Finding | None:
         (lowest.line, points[-1].line),
         onset,
     )
+
+
+def _evenly(points: list[Point]) -> list[Point]:
+    """Lines at about even steps, and no denser than icefall's usual 50 in a long run."""
+    if not points:
+        return []
+    span = points[-1].step - points[0].step
+    gap = 0.9 * max(span / len(points), min(50, span / 100))
+    kept = [points[-1]]
+    for point in points[-2::-1]:
+        if kept[-1].step - point.step >= gap:
+            kept.append(point)
+    return kept[::-1]
 
 
 def _levels(points: Sequence[Point]) -> list[float]:
@@ -109,7 +122,7 @@ def _noise(points: Sequence[Point]) -> float:
 def _tiny(points: Sequence[Point], latest: Sequence[Point], best: _Best) -> bool:
     """Near zero, as when a small corpus is learnt by heart, the loss doubles for no reason."""
     now = median(_levels(latest))
-    return now < 5 * best.level and now < min(0.1, max(_levels(points[:_FEWEST_LINES])) / 20)
+    return now < 5 * best.level and now < min(0.05, max(_levels(points[:_FEWEST_LINES])) / 20)
 
 
 def _validation_improves(validations: Sequence[Event], since: int, best: _Best) -> bool:

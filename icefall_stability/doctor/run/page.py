@@ -59,7 +59,7 @@ def _finding(finding: Finding, diagnosis: Diagnosis) -> str:
 
 def _marks(diagnosis: Diagnosis) -> list[Mark]:
     timeline = diagnosis.run.timeline
-    restarts = [timeline.points[resume.index] for resume in timeline.resumes]
+    restarts = [timeline.points[resume.first] for resume in timeline.resumes]
     marks = [Mark("restart", point.step, f"Restart in {point.place}") for point in restarts]
     marks += [
         Mark(event.value["kind"], event.step, brief(event.line))

@@ -88,15 +88,13 @@ class LogReader:
 
     def _read_loose_lines(self, record: Record) -> None:
         harmless = False
-        for offset, text in enumerate(record.lines):
-            if offset == 0 and record.start is not None:
-                continue
+        for number, text in record.loose_lines():
             if _HARMLESS_TRACEBACK.search(text):
                 harmless = True
             elif harmless:
                 harmless = crash_kind(text) in (None, "crash")
             elif kind := crash_kind(text):
-                line = Line(self._file, record.number + offset, text.strip()[:_QUOTED])
+                line = Line(self._file, number, text.strip()[:_QUOTED])
                 self._note_error(self._latest or self._begin(None, line), text, line)
                 self.recognised |= kind not in VAGUE
             elif not self.recognised and 'File "' in text:

@@ -11,8 +11,10 @@ _HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
 _LEVEL = re.compile(r"(?:INFO|WARNING|ERROR|CRITICAL|DEBUG) *$")
 _HEADLESS = re.compile(
     r"Epoch \d+, (?:batch|valid)|Training started|Grad scale is small|Stability guard:|Done!$"
+    r"|Saving checkpoint to|Clipping_scale=|(?<!: )\{(?:$|'best_train_loss)"
 )
 _LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
+_RANK = re.compile(r"(?:\[rank|\[default|\()(\d+)(?:\]:|/\d+\) $)")
 _MOST_LINES = 500
 
 
@@ -32,6 +34,19 @@ class Record(NamedTuple):
             return first
         rest = (_LAUNCHER_RANK.sub("", line) for line in self.lines[1:])
         return first + "".join(line if len(line) <= len(first) else " " + line for line in rest)
+
+    def loose_lines(self) -> Iterator[tuple[int, str]]:
+        """The number and text of each line after the message's first, with wrapped ones whole."""
+        sizes = [len(line) for line in self.lines]
+        width = max(sizes)
+        wrapped = width >= 60 and sizes.count(width) > 1
+        text, number = "", self.number
+        for index in range(self.start is not None, len(self.lines)):
+            number = number if text else self.number + index
+            text += self.lines[index]
+            if not (wrapped and sizes[index] == width and index + 1 < len(sizes)):
+                yield number, text
+                text = ""
 
 
 def split_records(blocks: Iterable[str]) -> Iterator[Record]:
@@ -75,5 +90,5 @@ def _find_message(line: str) -> tuple[int | None, int | None]:
         start = bare.start()
     else:
         return None, None
-    launcher = _LAUNCHER_RANK.search(line, 0, start)
-    return start, int(launcher[1]) if launcher else None
+    ranks = _RANK.findall(line, 0, start)
+    return start, int(ranks[-1]) if ranks else None

@@ -20,8 +20,8 @@ def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
     found = {}
     rollbacks = [e.step for e in timeline.incidents if e.value["kind"] == "rollback"]
     for resume in timeline.resumes:
-        before = timeline.points[max(0, resume.index - 5) : resume.index]
-        after = timeline.points[resume.index : resume.index + 3]
+        before = timeline.points[max(0, resume.first - 5) : resume.first]
+        after = timeline.points[resume.first : resume.first + 3]
         if not any(before[0].step <= step <= after[-1].step for step in rollbacks):
             for finding in (_rate(resume, before, after[0]), _loss(before, after)):
                 if finding:

@@ -15,8 +15,8 @@ _SAME_LAUNCH_SECONDS = 600
 class Resume(NamedTuple):
     """A restart from a checkpoint."""
 
-    index: int
-    """Of its first point in the timeline."""
+    first: int
+    """The index of its first point in the timeline."""
     params_before: dict[str, Any]
     params: dict[str, Any]
 
@@ -142,7 +142,7 @@ def _rewind(timeline: Timeline, launch: Start) -> int | None:
     timeline.discarded_saves |= {file_name(save.value) for save in timeline.saves}
     for items in timeline.lists():
         items[:] = [item for item in items if base is not None and item.step <= base]
-    timeline.resumes = [r for r in timeline.resumes if r.index < len(timeline.points)]
+    timeline.resumes = [r for r in timeline.resumes if r.first < len(timeline.points)]
     return base
 
 

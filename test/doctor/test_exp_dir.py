@@ -1,0 +1,163 @@
+import json
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from icefall_stability.cli import main
+
+from .logs import decaying, kinds, learning, make_log
+
+
+@pytest.fixture
+def exp(tmp_path):
+    (tmp_path / "my exp" / "log").mkdir(parents=True)
+    return tmp_path / "my exp"
+
+
+def write(exp, day, log, rank=""):
+    (exp / "log" / f"log-train-2024-01-0{day}-00-00-00{rank}").write_text(log)
+
+
+def save(path, value=1.0, dtype=torch.float32, **more):
+    model = torch.nn.Linear(3, 3).to(dtype)
+    model.bias.data[1] = value
+    torch.save({"model": model.state_dict(), "exp_dir": Path("exp"), **more}, path)
+
+
+def record(exp, *incidents):
+    (exp / "stability").mkdir(exist_ok=True)
+    usual = {"version": 1, "time": "2024-01-01 01:00:00", "epoch": 1, "message": "why"}
+    lines = [json.dumps({**usual, **incident}) + "\n" for incident in incidents]
+    (exp / "stability" / "incidents.jsonl").write_text("".join(lines) + '{"version": 1, "ti')
+
+
+def test_one_ranks_error_is_the_cause(doctor, exp):
+    ending = "2024-01-01 03:00:00,000 INFO [train.py:9] ({}/2) Caught exception: {}\n"
+    for rank, error in enumerate(["NCCL communicator was aborted", "CUDA out of memory."]):
+        log = make_log(steps=900, rank=rank, seed=rank, done=False)
+        write(exp, 1, log + ending.format(rank, error), f"-{rank}")
+    assert kinds(doctor(exp)) == ["out_of_memory"]
+
+
+@pytest.mark.parametrize("resume", [{"start_epoch": 4}, {"start_batch": 6000}])
+def test_a_restart_from_before_the_trouble_is_healthy(doctor, exp, resume):
+    failed = make_log(decaying, steps=11_000, done=False) + "grad_scale is too small, exiting\n"
+    again = make_log(first_step=6000, steps=9000, day=2, **resume)
+    write(exp, 1, failed)
+    assert doctor(exp)["status"] == "failed"
+    write(exp, 2, again)
+    save(exp / "epoch-4.pt")
+    save(exp / "epoch-5.pt")  # left over from the first start
+    for report in (doctor(exp), doctor(failed + again)):
+        assert (report["status"], kinds(report)) == ("healthy", ["earlier_failure"])
+        assert abs(report["last_batch"]["step"] - 8950) < 150
+    assert doctor(exp)["last_good_checkpoint"] == str(exp / "epoch-4.pt")
+
+
+def test_decay_is_followed_across_a_restart(doctor, exp):
+    write(exp, 1, make_log(decaying, steps=10_000, done=False))
+    write(exp, 2, make_log(decaying, first_step=10_000, steps=10_400, day=2, start_epoch=6))
+    assert kinds(doctor(exp)) == ["slow_decay"]
+
+
+@pytest.mark.parametrize(
+    "change, expected",
+    [
+        ({}, []),
+        ({"lr": lambda step: 0.045}, ["rate_jump_on_resume"]),
+        ({"lr": lambda step: 0.003}, ["rate_jump_on_resume"]),
+        ({"base_lr": 0.02}, ["rate_ignored_on_resume"]),
+        ({"base_lr": 0.02, "lr": lambda step: 0.0133}, []),
+        ({"loss": lambda s: learning(s) * (2 if s < 4200 else 1)}, ["loss_jump_on_resume"]),
+    ],
+)
+def test_jumps_on_resume(doctor, exp, change, expected):
+    write(exp, 1, make_log(steps=4500, done=False))
+    write(exp, 2, make_log(first_step=4000, steps=7000, day=2, start_epoch=3, **change))
+    assert [kind for kind in kinds(doctor(exp)) if kind != "spikes"] == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_non_finite_weights_fail_a_run_whose_log_looks_well(doctor, exp, dtype, value):
+    write(exp, 1, make_log(steps=4000))
+    save(exp / "epoch-1.pt", torch.finfo(dtype).max, dtype)
+    save(exp / "epoch-2.pt", value, dtype)
+    report = doctor(exp)
+    assert (report["status"], kinds(report)) == ("failed", ["non_finite_checkpoint"])
+    assert "model.bias" in report["findings"][0]["message"]
+    assert report["flags"] == ["--start-epoch", "2"]
+
+
+def test_the_weights_narrow_down_when_the_model_died(doctor, exp):
+    write(exp, 1, make_log(lambda s: math.nan if s > 125 else 1.0, steps=300, scale=None))
+    for step in (100, 120, 140):
+        save(exp / f"checkpoint-{step}.pt", math.nan if step > 125 else 1.0)
+    assert doctor(exp)["flags"] == ["--start-batch", "120"]
+
+
+def test_checkpoints_alone(doctor, exp):
+    save(exp / "epoch-9.pt", batch_idx_train=900)
+    save(exp / "epoch-10.pt", batch_idx_train=1000)
+    save(exp / "best-valid-loss.pt", math.nan)
+    (exp / "checkpoint-1100.pt").write_bytes((exp / "epoch-9.pt").read_bytes()[:-200])
+    report = doctor(exp)
+    assert kinds(report) == ["non_finite_checkpoint", "unreadable_checkpoint", "too_little"]
+    assert report["last_good_checkpoint"] == str(exp / "epoch-10.pt")
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_checkpoint_runs_no_code(doctor, exp):
+    save(exp / "epoch-1.pt", math.nan, sampler=MakesAFolder(exp / "ran"))
+    assert doctor(exp)["status"] == "failed"
+    assert not (exp / "ran").exists()
+
+
+def test_a_run_that_rolled_back_and_recovered_is_healthy(doctor, exp):
+    said = {
+        1000: "Stability guard: quarantine at step 1000: why",
+        6500: "Stability guard: rollback at step 6500: why",
+        6501: "Stability guard: pardon at step 5000: why",
+    }
+    log = make_log(lambda s: 1e4 if 5500 < s <= 6500 else learning(s), after=said, steps=6900)
+    write(exp, 1, log)
+    record(
+        exp,
+        {"kind": "quarantine", "step": 1000, "cuts": ["bad", "innocent"]},
+        {
+            "kind": "rollback",
+            "step": 6500,
+            "to_step": 5000,
+            "base_lr_before": 0.045,
+            "base_lr": 0.04,
+        },
+        {"kind": "pardon", "step": 5000, "cuts": ["innocent"]},
+    )
+    report = doctor(exp)
+    assert (report["status"], kinds(report)) == ("healthy", ["rollback", "quarantine"])
+    assert "from 0.045 to 0.04" in report["findings"][0]["message"]
+    assert report["findings"][1]["message"].endswith("1 cut: bad")
+    assert report["last_good_checkpoint"] == "exp/epoch-2.pt"
+
+
+def test_an_abort_fails_the_run_until_it_is_started_again(doctor, exp):
+    record(exp, {"kind": "abort", "step": 900, "last_good_checkpoint": None})
+    assert kinds(doctor(exp)) == ["aborted"]
+    write(exp, 2, make_log(steps=900, day=2))
+    assert doctor(exp)["status"] == "healthy"
+
+
+def test_newer_incidents_are_refused(exp, capsys):
+    record(exp, {"kind": "skip", "step": 1, "version": 2})
+    assert main(["doctor", str(exp)]) == 2
+    assert "Upgrade" in capsys.readouterr().err

@@ -1,0 +1,96 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from icefall_stability.cli import main
+from icefall_stability.doctor import files
+from icefall_stability.doctor.run import reader
+from icefall_stability.doctor.run.sources import read_run
+
+from .logs import decaying, kinds, make_log
+
+OVER = "over 400.00 frames."
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "batch avg loss {0}, total avg loss: 0.5, batch size: 12",
+        "batch avg mmi loss 9, batch avg loss {0}, total avg att loss: 9, total avg loss: 0.5, ",
+        f"loss[ctc_loss=9, loss={{0}}, {OVER}], tot_loss[ctc_loss=9, loss=0.5, {OVER}], ",
+        f"giga_loss[loss={{0}}, {OVER} ], tot_loss[loss=0.5, ], libri_tot_loss[loss=9, ], ",
+        "global_batch_idx: 7, batch size: 3, loss[discriminator_loss=9, generator_loss={0}, ],"
+        " tot_loss[discriminator_loss=9, generator_loss=0.5, ], cur_lr_g: 2.00e-04, ",
+    ],
+)
+def test_the_forms_of_the_batch_line(tmp_path, message):
+    log = tmp_path / "log"
+    log.write_text(f"Epoch 0, batch 10, {message.format(0.25)}\n")
+    (point,) = read_run([str(log)]).timeline.points
+    assert (point.epoch, point.batch, point.loss, point.tot_loss) == (0, 10, 0.25, 0.5)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"validation: loss=0.25, simple_loss=9, {OVER}",
+        f"validation ctc_loss=9, loss=0.25, {OVER}",
+        "valid mmi loss 9.0000,valid loss 0.2500, best valid loss: 0.1000 best valid epoch: 0",
+    ],
+)
+def test_the_forms_of_the_validation_line(tmp_path, message):
+    log = tmp_path / "log"
+    log.write_text(f"Epoch 0, {message}\n")
+    assert [v.value for v in read_run([str(log)]).timeline.validations] == [0.25]
+
+
+def test_a_line_cut_off_anywhere_raises_no_alarm(doctor):
+    log = make_log(steps=401, scale=lambda step: 0.0625, done=False)
+    log += "2024-01-01 09:00:00,000 INFO [train.py:9] Epoch 1, validation: loss=0.5, " + OVER
+    for end in range(len(log) - 290, len(log)):
+        report = doctor(log[:end])
+        assert (report["status"], kinds(report)) == ("healthy", []), log[end - 40 : end]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_lines_survive_any_block_boundary(tmp_path, monkeypatch, encoding):
+    path = tmp_path / "text"
+    path.write_bytes("a\r\n中文\r\n\r\nbar\rlast".encode(encoding))
+    for size in range(4, 14):
+        monkeypatch.setattr(files, "_BLOCK_BYTES", size)
+        assert "".join(files.TextFile(str(path)).blocks()) == "a\n中文\n\nbar\nlast\n"
+
+
+def test_a_long_log_is_thinned_and_keeps_its_verdict(doctor, tmp_path, monkeypatch):
+    log = make_log(decaying, steps=12_000, log_interval=2)
+    monkeypatch.setattr(reader, "_MOST_LINES", 1000)
+    report = doctor(log)
+    assert kinds(report) == ["slow_decay"] and 5500 < report["onset"]["step"] < 7500
+    points = read_run([str(tmp_path / "a run.log")]).timeline.points
+    assert len(points) <= 1000 and (points[0].step, points[-1].batch) == (0, 1998)
+
+
+def test_standard_input_needs_no_torch_nor_numpy():
+    script = (
+        "import sys; from icefall_stability.cli import main; code = main(['doctor', '--json']);"
+        "assert not {'torch', 'numpy', 'lhotse'} & set(sys.modules); sys.exit(code)"
+    )
+    log = gzip.compress(make_log(steps=500).encode())
+    done = subprocess.run([sys.executable, "-c", script], input=log, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["status"] == "healthy"
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", b"a shopping list\n", b"ValueError: x\n", bytes(range(256)) * 9]
+)
+def test_unusable_input(tmp_path, capsys, content):
+    path = tmp_path / "input"
+    if content is not None:
+        path.write_bytes(content)
+    assert main(["doctor", str(path)]) == 2
+    assert str(path) in capsys.readouterr().err
+    assert main(["doctor", str(tmp_path)]) == 2

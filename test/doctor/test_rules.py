@@ -1,0 +1,162 @@
+import math
+import random
+import re
+
+import pytest
+
+from .logs import decaying, kinds, learning, make_log
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "zipformer/train.py", line 9, in run\n'
+
+
+def test_slow_decay_names_the_checkpoint_before_it(doctor):
+    report = doctor(make_log(decaying, steps=11_000, done=False))
+    assert (report["status"], kinds(report)) == ("degrading", ["slow_decay"])
+    assert 6000 < report["onset"]["step"] < 7500
+    assert report["last_good_checkpoint"] in ("exp/epoch-3.pt", "exp/checkpoint-6000.pt")
+    assert report["flags"][2:] == ["--base-lr", "0.04"]
+
+
+@pytest.mark.parametrize("factor, status", [(3, "degrading"), (1000, "failed")])
+def test_a_finite_blow_up(doctor, factor, status):
+    report = doctor(make_log(lambda s: learning(s) * (factor if s > 7400 else 1)))
+    assert report["status"] == status
+    assert 7000 < report["onset"]["step"] <= 7400
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s: 0.5,
+        lambda s: learning(s) * (2 if 3000 < s < 4500 else 1),
+        lambda s: learning(s) * (1000 if s == 7710 else 1),
+        lambda s: 0.3 + 0.2 * (s % 2000) / 2000,
+        lambda s: 2 * 0.997**s + 0.01 * (1 + (s > 7000)),
+    ],
+    ids=["plateau", "came back", "one huge batch", "sorted epochs", "learnt by heart"],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_what_is_not_decay(doctor, loss, seed):
+    assert doctor(make_log(loss, seed=seed, noise=0.2))["status"] == "healthy"
+
+
+def test_harder_data_is_not_decay_while_validation_improves(doctor):
+    def loss(step):
+        return 0.3 if step < 4000 else 0.38
+
+    assert doctor(make_log(loss, valid=learning))["status"] == "healthy"
+    assert doctor(make_log(loss, valid=loss))["status"] == "degrading"
+
+
+def test_older_recipes_raise_the_loss_by_design(doctor):
+    def with_terms(match):
+        weight = 0.0 if len(seen) < 120 else 0.1 if len(seen) < 240 else 1.0
+        seen.append(match)
+        simple = float(match[1])
+        return f"[loss={simple * (0.5 + weight):.4g}, simple_loss={simple}, pruned_loss={simple},"
+
+    seen = []
+    log = re.sub(r"\[loss=([^,]+),", with_terms, make_log(steps=9000, model_warm_step=3000))
+    assert doctor(log)["status"] == "healthy"
+
+
+@pytest.mark.parametrize("scale", [None, lambda step: 8.0], ids=["fp32", "fp16"])
+def test_dead_model_behind_an_improving_tot_loss(doctor, scale):
+    report = doctor(make_log(lambda s: learning(s) if s < 6510 else math.nan, scale=scale))
+    assert (report["status"], kinds(report), report["finished"]) == ("failed", ["dead_model"], True)
+    assert report["onset"]["batch"] == 500
+    assert "seems to improve" in report["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("step", [3000, 7950])
+def test_a_passing_nan_is_only_a_warning(doctor, step):
+    report = doctor(make_log(lambda s: math.nan if s == step else learning(s)))
+    assert (report["status"], kinds(report)) == ("healthy", ["non_finite_loss"])
+
+
+def test_frequent_infinite_batches_are_data_not_death(doctor):
+    rng = random.Random(0)
+    log = make_log(lambda s: math.inf if s > 7820 or rng.random() < 0.6 else learning(s))
+    assert "dead_model" not in kinds(doctor(log))
+
+
+def test_scale(doctor):
+    def falling(floor, end=9000):
+        return lambda s: max(floor, 2.0 ** min(4, (7000 - s) // 50)) if s < end else 4.0
+
+    assert kinds(doctor(make_log(scale=falling(0)))) == ["scale_collapse"]
+    assert doctor(make_log(scale=falling(2**-8)))["status"] == "degrading"
+    report = doctor(make_log(scale=falling(2**-8, end=7700)))
+    assert (report["status"], kinds(report)) == ("healthy", ["scale_dip"])
+
+
+@pytest.mark.parametrize(
+    "when, kind",
+    [
+        (lambda s: s % 2000 == 0, "epoch_start_spikes"),
+        (lambda s: s % 700 == 350, "periodic_spikes"),
+        (lambda s: s in (1050, 1400, 4300, 7150), "spikes"),
+    ],
+)
+def test_spikes(doctor, when, kind):
+    report = doctor(make_log(lambda s: learning(s) * (4 if when(s) else 1)))
+    assert (report["status"], kinds(report)) == ("healthy", [kind])
+
+
+def test_validation_alone_does_not_change_the_status(doctor):
+    for valid, kind in [
+        (lambda s: 0.3 + abs(s - 2000) / 10_000, "overfitting"),
+        (lambda s: math.nan, "non_finite_validation"),
+    ]:
+        report = doctor(make_log(epoch_size=500, valid=valid))
+        assert (report["status"], kinds(report)) == ("healthy", [kind])
+
+
+@pytest.mark.parametrize(
+    "ending, kind",
+    [
+        (TRACEBACK + "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried", "out_of_memory"),
+        ("[rank1]: RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "out_of_memory"),
+        (TRACEBACK + "    assert T >= S, (T, S)\nAssertionError: (9, 31)", "k2_length_assertion"),
+        (TRACEBACK + "    assert S >= 1, S\nAssertionError: 0", "k2_length_assertion"),
+        (TRACEBACK + "    assert x.size(0) == x_lens.size(0) == y.dim0", "supervision_count"),
+        (TRACEBACK + "RuntimeError: grad_scale is too small, exiting: 2e-06", "scale_collapse"),
+        (TRACEBACK + "RuntimeError: Too many grads were not finite", "non_finite_error"),
+        ("[extra info] When calling: MonoCut.load_features(args=", "unreadable_data"),
+        ("OSError: [Errno 28] No space left on device", "disk_full"),
+        ("Killed", "killed"),
+        ("./run.sh: line 7: 4242 Killed                  ./zipformer/train.py", "killed"),
+        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch", "killed"),
+        ("slurmstepd: error: *** JOB 7 CANCELLED AT 2024 DUE TO TIME LIMIT ***", "terminated"),
+        (TRACEBACK + "KeyError: 'frames'", "exception"),
+        ("Segmentation fault (core dumped)", "exception"),
+        (TRACEBACK, "crash"),
+        ("2024-01-01 09:00:00,000 INFO [train.py:5] Saving batch to exp/batch-bdd6.pt", "crash"),
+    ],
+)
+def test_crashes(doctor, ending, kind):
+    report = doctor(make_log(steps=2500, done=False) + ending + "\n")
+    assert (report["status"], kinds(report)) == ("failed", [kind])
+    assert report["flags"][:2] == ["--start-epoch", "2"]
+    assert ("750" in report["flags"]) == (kind == "out_of_memory")
+    assert ("--base-lr" in report["flags"]) == (kind == "scale_collapse")
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        make_log(steps=900, done=False, after={500: "Caught exception: CUDA out of memory."}),
+        make_log(steps=900, done=False) + TRACEBACK + "KeyboardInterrupt\n",
+        make_log(steps=900, done=False) + "Exception ignored in: x\n" + TRACEBACK + "OSError: 9\n",
+        make_log(steps=900, done=False, after={899: "Exclude cut with ID a. Text: OUT OF MEMORY"}),
+        make_log(steps=900) + TRACEBACK + "RuntimeError: NCCL communicator was aborted\n",
+    ],
+    ids=["caught", "ctrl-c", "ignored", "transcript", "after the end"],
+)
+def test_errors_that_do_not_fail_a_run(doctor, log):
+    assert doctor(log)["status"] == "healthy"
+
+
+def test_it_says_when_it_cannot_tell(doctor):
+    report = doctor(make_log(steps=1, done=False))
+    assert (report["status"], kinds(report)) == ("unknown", ["too_little"])
