@@ -52,7 +52,7 @@ class Outcome:
 
 
 def demo(folder: Path) -> bool:
-    """Train both runs anew under ``folder``, print them, and return whether the guarded one lived."""
+    """Train both runs anew under ``folder``, print them, and say if the guarded one lived."""
     print("Speaking a small synthetic corpus with espeak-ng ...", flush=True)
     corpus = prepare(folder, SYNTHETIC)
     bad_cut = _plant_nan(corpus)

@@ -29,6 +29,8 @@ class Progress:
     epochs_done: int = 0
     batches_done: int = 0
     """In the epoch after those."""
+    batches_seen: int = 0
+    """In all epochs. Unlike ``batch_idx_train``, a rollback leaves it."""
     tot_loss: dict[str, float] = field(default_factory=dict)
     updates_since_validation: int | None = None
     """None before the first validation."""

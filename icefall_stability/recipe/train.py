@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..err import InputError
+from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
 from .files import sole_writer
@@ -30,7 +31,7 @@ def train(
     world_size: int | None = None,
     start_epoch: int | None = None,
     start_batch: int | None = None,
-    faults: Sequence[Any] = (),
+    faults: Sequence[Fault] = (),
     console: bool = True,
     **given: Any,
 ) -> None:
@@ -41,7 +42,8 @@ def train(
       world_size: How many processes to start. Leave it out under ``torchrun``.
       start_epoch: Go on from ``epoch-<start_epoch - 1>.pt`` instead; 1 starts anew.
       start_batch: Go on from ``checkpoint-<start_batch>.pt`` instead.
-      faults: From :mod:`icefall_stability.testing`, to inject.
+      faults: From :mod:`icefall_stability.testing`, to inject. Their ``step`` counts batches
+        from 1 through the whole run, and no rollback rewinds it.
       console: Whether the log also goes to standard error.
       given: Any fields of :class:`Settings`.
 
@@ -57,7 +59,7 @@ def _run(
     corpus: Corpus,
     exp_dir: Path,
     start: tuple[int | None, int | None],
-    faults: Sequence[Any],
+    faults: Sequence[Fault],
     console: bool,
     given: dict[str, Any],
 ) -> None:

@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from .. import StabilityError, Step, WarmupAnneal, check_grad_scale, save_checkpoint
+from ..testing import Fault, inject
 from . import ranks
 from .corpus import Corpus
 from .data import learnable_cuts, plain_loader, seed_for, train_loader
@@ -40,7 +41,7 @@ class Trainer:
         params: dict[str, Any],
         progress: Progress,
         checkpoint: dict[str, Any] | None,
-        faults: Sequence[Any] = (),
+        faults: Sequence[Fault] = (),
     ) -> None:
         self.settings, self.params, self.progress = settings, params, progress
         self.exp_dir = Path(params["exp_dir"])
@@ -130,7 +131,8 @@ class Trainer:
             count / self.settings.accumulate / max(self.settings.warmup_steps, 1), 1
         )
         self.params["batch_idx_train"] += 1
-        step = self.guard.step(batch, self.loss)
+        self.progress.batches_seen += 1
+        step = self.guard.step(*inject(self.faults, self.progress.batches_seen, batch, self.loss))
         check_grad_scale(self.scaler, batch_idx, params=self.params)
         return step
 

@@ -9,12 +9,20 @@ import numpy as np
 import soundfile
 import torch
 
+from icefall_stability.testing import Fault
+
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-m", "icefall_stability"]
 ENV = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
 SMALL = {"conv_channels": 4, "hidden_size": 24, "num_layers": 1, "max_duration": 4.0}
+QUICK = {**SMALL, "tensorboard": False}
 
 _PITCHES = {"A": 400, "B": 1000, "C": 2500}
+
+
+class Interrupt(Fault):
+    def apply(self, batch, loss_fn):
+        raise KeyboardInterrupt
 
 
 def tones(text, rate=16000):

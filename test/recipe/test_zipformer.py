@@ -1,0 +1,45 @@
+import pytest
+
+from icefall_stability.err import InputError
+from icefall_stability.recipe.decode import decode
+from icefall_stability.recipe.train import train
+from icefall_stability.recipe.zipformer import Zipformer
+from icefall_stability.testing import NanWeight
+
+from .helpers import Interrupt, load, log_of, same_weights
+
+pytestmark = pytest.mark.zipformer
+pytest.importorskip("zipformer")
+
+RUN = {"model": "zipformer", "max_duration": 4.0, "tensorboard": False, "save_every_n": 5}
+
+
+def test_learns_and_takes_the_ladder_on_divergence(work_dir, tmp_path):
+    faults = [NanWeight(step=3), NanWeight(step=9)]
+    train(work_dir, tmp_path, faults=faults, **RUN, num_epochs=12, warmup_steps=20)
+    assert "0.045 -> 0.04," in log_of(tmp_path) and "0.04 -> 0.035," in log_of(tmp_path)
+    assert decode(work_dir, tmp_path)["test-tones"] < 25
+
+
+@pytest.mark.parametrize("scheduler", ["eden", "anneal"])
+def test_resumes_exactly(work_dir, tmp_path, scheduler):
+    settings = {**RUN, "num_epochs": 2, "scheduler": scheduler}
+    train(work_dir, tmp_path / "whole", **settings)
+    for step in (8, 14, 18):
+        with pytest.raises(KeyboardInterrupt):
+            train(work_dir, tmp_path / "cut", faults=[Interrupt(step)], **settings)
+    train(work_dir, tmp_path / "cut", **settings)
+    assert same_weights(tmp_path / "whole" / "epoch-2.pt", tmp_path / "cut" / "epoch-2.pt")
+    (chances,) = load(tmp_path / "cut" / "epoch-2.pt")["progress"]["hidden_states"]
+    assert len(set(chances)) > 1, "no whitener changed, so this run proves little"
+
+
+@pytest.mark.parametrize("size, millions", [("small", 22.1), ("medium", 64.3)])
+def test_sizes_are_those_that_icefall_publishes_for_ctc(size, millions):
+    count = sum(parameter.numel() for parameter in Zipformer(500, size).parameters())
+    assert count / 1e6 == pytest.approx(millions, abs=0.1)
+
+
+def test_mixed_precision_on_a_cpu_is_refused(work_dir, tmp_path):
+    with pytest.raises(InputError, match="only on a GPU"):
+        train(work_dir, tmp_path, **RUN, use_bf16=True)
