@@ -1,4 +1,6 @@
+import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import settings
 
 # Tests run side by side and start processes of their own: one thread each is fastest.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,3 +30,20 @@ def icefall_root():
     if not os.environ.get("ICEFALL_ROOT"):
         pytest.skip("set ICEFALL_ROOT to a checkout of k2-fsa/icefall")
     return Path(os.environ["ICEFALL_ROOT"])
+
+
+@pytest.fixture
+def full_disk():
+    """Makes a context in which the kernel refuses to let any file grow past a size."""
+    resource = pytest.importorskip("resource")
+
+    @contextlib.contextmanager
+    def context(bytes_left):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (bytes_left, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return context

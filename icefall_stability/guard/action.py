@@ -106,6 +106,7 @@ class Actor:
             self._recovery.diverged("non_finite", None)
             return None
         run.rates.after_update()
+        run.note_rates()
         if run.config.clip_running:
             kept = progress.update_norms[1 - _UPDATE_NORMS_KEPT :]
             progress.update_norms = (*kept, float(measured))

@@ -75,7 +75,7 @@ def agree(
     if any(flaws) or any(row[5] for row in table):
         mine = Findings(certain=list(unreadable), shape=batch.shape())
         if flaw := flaws[run.ranks.rank]:
-            own = Inquiry(passes, batch, loss_fn, control, True).conduct(own, flaw, mine)
+            own = Inquiry(passes, batch, loss_fn, control, training=True).conduct(own, flaw, mine)
         too_big = passes.too_big[len(state.too_big) :]
         for rank, news in enumerate(run.ranks.gather((mine, too_big, dev_incidents))):
             findings.append(news[0])

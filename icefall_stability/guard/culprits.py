@@ -37,20 +37,20 @@ class Inquiry:
     """Retries parts of one flawed batch. Each try starts from the same buffers and RNG state."""
 
     def __init__(
-        self, passes: Passes, batch: Rows, loss_fn: LossFn, control: Rows | None, backward: bool
+        self, passes: Passes, batch: Rows, loss_fn: LossFn, control: Rows | None, *, training: bool
     ) -> None:
         self._passes = passes
         self._batch = batch
         self._loss_fn = loss_fn
         self._control = control  # an earlier batch on which the model worked
-        self._backward = backward
-        self._amp = True
+        self._training = training
+        self._amp = training  # icefall validates in fp32
         self._details: dict[int, tuple[str, str]] = {}
 
     def conduct(self, first: Pass, flaw: str, findings: Findings) -> Pass:
         """Fill in ``findings``. Returns a clean pass over the remaining rows, perhaps none."""
         passes, rows = self._passes, list(first.rows)
-        passes.undo(self._backward)
+        passes.undo(self._training)
         findings.module = first_non_finite(
             [*passes.model.named_parameters(), *passes.rewind.watched()]
         )
@@ -67,25 +67,25 @@ class Inquiry:
                 return first
             flaw = again
 
-        if passes.amp_dtype is not None and flaw != "error":
+        if self._amp and passes.amp_dtype is not None and flaw != "error":
             self._amp = False
             in_fp32 = self._try(rows)[1]
             if in_fp32 is None:
                 self._amp = True
                 return self._finish(rows, findings, imprecise=True)
             self._amp = in_fp32 == "error"  # this loss_fn cannot run in fp32
-        tried_fp32 = not self._amp
+        tried_fp32 = self._training and not self._amp
 
         failing, clean = self._bisect(rows, flaw, first)
         if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
             failing = [row for row in failing if self._try(sorted([row, clean[0]]))[1]]
         findings.witnessed = bool(clean) or self._control_works()
-        self._amp = True
+        self._amp = self._training
         if len(failing) == len(rows) and first.error is not None and not (
             findings.witnessed and len(rows) == 1 and is_out_of_memory(first.error)
         ):  # fmt: skip
             findings.raised, findings.error = len(rows), _describe(first.error)
-            passes.undo(self._backward)
+            passes.undo(self._training)
             return Pass([], error=first.error)
         fallback = (flaw, _describe(first.error))
         findings.suspects += [self._blame(r, *self._details.get(r, fallback)) for r in failing]
@@ -106,7 +106,7 @@ class Inquiry:
             if not imprecise:
                 findings.witnessed = False
                 findings.suspects += [self._blame(row, flaw, "") for row in rows]
-        self._passes.undo(self._backward)
+        self._passes.undo(self._training)
         return Pass([], error=result.error)
 
     def _bisect(self, rows: list[int], flaw: str, first: Pass) -> tuple[list[int], list[int]]:
@@ -136,10 +136,10 @@ class Inquiry:
 
     def _try(self, rows: Sequence[int], batch: Rows | None = None) -> tuple[Pass, str | None]:
         passes = self._passes
-        passes.undo(self._backward)
+        passes.undo(self._training)
         batch = self._batch if batch is None else batch
-        result = passes.run(batch, rows, self._loss_fn, backward=self._backward, amp=self._amp)
-        loss, norm, buffers, _ = passes.measure(result, self._backward).tolist()
+        result = passes.run(batch, rows, self._loss_fn, backward=self._training, amp=self._amp)
+        loss, norm, buffers, _ = passes.measure(result, self._training).tolist()
         return result, passes.flaw(result.error is not None, loss, norm, buffers)
 
     def _control_works(self) -> bool:

@@ -81,7 +81,9 @@ class Guard:
         self._begun = False
         run.ranks.copy_from_leader([*run.model.parameters(), *run.passes.rewind.buffers()])
         resume.load_quarantine(run, {})
-        self.load_state_dict(run.params.get("stability"))
+        if run.params.get("stability"):
+            self.load_state_dict(run.params["stability"])
+        run.publish()
 
     @property
     def quarantined(self) -> set[str]:
@@ -149,8 +151,6 @@ class Guard:
             step = self._actor.act(agreed, rows, loss_fn)
             if step.counted and len(agreed.own.rows) == len(rows) > 0:
                 self._control = rows
-            if step.applied:
-                run.note_rates()
             return step
         finally:
             run.publish()
@@ -163,14 +163,14 @@ class Guard:
         if not self._run.updater.held:
             return False
         applied = self._actor.update(math.nan) is not None
-        self._run.note_rates()
         self._run.publish()
         return applied
 
     def validate(self, loader: Iterable[Any], loss_fn: LossFn) -> Any:
         """Sum ``loss_fn``'s info over this rank's dev batches, leaving out and naming bad cuts.
 
-        It runs without gradients; ``model.eval()`` and reducing over ranks are up to you.
+        It runs without gradients or autocast, as icefall does. ``model.eval()`` and reducing
+        over ranks are up to you.
 
         Returns:
           The summed info, or the summed loss if there is no info. None if most cuts failed.
@@ -218,7 +218,8 @@ class Guard:
         self._begun = True
         if counter is not None:
             run.state.progress.step = max(counter - 1, 0)
-        if self._actor.just_loaded:
-            resume.enforce_rate(run)
+        if not self._actor.just_loaded:
+            run.state.anchor = run.rates.stock_anchor(run.asked_lr, {}, None)
+        resume.enforce_rate(run)
         run.updater.zero_grad()
         self._recovery.ensure_start()

@@ -33,9 +33,18 @@ class Rates:
         """The first group's rate now."""
         return float(self.optimizer.param_groups[0]["lr"])
 
+    def is_bare(self) -> bool:
+        """Whether the groups' ``lr`` is all there is: no schedule keeps an undecayed rate."""
+        return not (self._base_lrs() or _remembers(self.optimizer.param_groups[0]))
+
     def undecayed(self) -> float:
         """The first group's rate before the schedule acts on it."""
-        return undecayed(self.optimizer.param_groups[0])
+        group, base_lrs = self.optimizer.param_groups[0], self._base_lrs()
+        return float(base_lrs[0]) if base_lrs and not _remembers(group) else undecayed(group)
+
+    def _base_lrs(self) -> Sequence[float]:
+        first = getattr(self.scheduler, "_schedulers", [self.scheduler])[0]
+        return getattr(first, "base_lrs", ())
 
     def guess_base_lr(self) -> float:
         """The rate of the group with the most weights, which no ``lr_scale`` has touched."""
@@ -47,7 +56,7 @@ class Rates:
 
     def stock_anchor(self, asked: float, checkpoint: Mapping[str, Any], key: str | None) -> float:
         """The first group's share of ``base_lr`` in a run that has no state of ours."""
-        base_lrs = getattr(self.scheduler, "base_lrs", None)
+        base_lrs = self._base_lrs()
         if self.eden and base_lrs:
             restored = getattr(self.scheduler, "batch", 0) > 0 and asked not in base_lrs
             return base_lrs[0] / (self.guess_base_lr() if restored else asked)
@@ -56,22 +65,19 @@ class Rates:
             return undecayed(groups[0]) / checkpoint[key or ""]
         return self.undecayed() / asked
 
-    def enforce(self, base_lr: float, anchor: float) -> float:
-        """Put ``base_lr`` in force. The optimizer and the scheduler may each have been restored
-        or not, so each is measured by itself. Returns the rate that would have ruled."""
-        if not anchor:  # the first group is frozen at a rate of zero
-            return base_lr
-        found = self.undecayed() / anchor
-        ruling = found
-        if not math.isclose(found, base_lr):
-            rescale_groups(self.optimizer.param_groups, old=found, new=base_lr)
-        chained = getattr(self.scheduler, "_schedulers", [self.scheduler])
-        if getattr(chained[0], "base_lrs", None):
-            found = float(chained[0].base_lrs[0]) / anchor
-            ruling = found if self.eden else ruling
-        if not math.isclose(found, base_lr):
-            rescale_scheduler(self.scheduler, old=found, new=base_lr)
-        return ruling
+    def found(self, anchor: float) -> tuple[float, float]:
+        """The ``base_lr`` that the optimizer stands at, and the scheduler's. Either may or may
+        not have been restored from a checkpoint."""
+        base_lrs = self._base_lrs() or [self.undecayed()]
+        return self.undecayed() / anchor, float(base_lrs[0]) / anchor
+
+    def enforce(self, base_lr: float, anchor: float) -> None:
+        """Bring both to ``base_lr``."""
+        in_optimizer, in_scheduler = self.found(anchor)
+        if not math.isclose(in_optimizer, base_lr):
+            rescale_groups(self.optimizer.param_groups, old=in_optimizer, new=base_lr)
+        if not math.isclose(in_scheduler, base_lr):
+            rescale_scheduler(self.scheduler, old=in_scheduler, new=base_lr)
 
     def restore(self, snapshot: Mapping[str, Any], *, now: float, then: float, new: float) -> None:
         """Load a snapshot's optimizer and scheduler, with ``new`` for its rate ``then``."""
@@ -88,6 +94,10 @@ class Rates:
         rescale_rates(self.optimizer, scheduler, old=then, new=new)
         if self.eden and epoch is not None and hasattr(scheduler, "step_epoch"):
             scheduler.step_epoch(epoch)
+
+
+def _remembers(group: Mapping[str, Any]) -> bool:
+    return "base_lr" in group or "initial_lr" in group
 
 
 def undecayed(group: Mapping[str, Any]) -> float:

@@ -62,7 +62,6 @@ class Recovery:
         taken = [*before, state.progress.updates]
         good_until = state.progress.trend.good_until
         state.snapshots = tuple(plan.thinned(taken, good_until, run.config.max_snapshots))
-        run.note_rates()
 
         def write() -> str | None:
             params = {k: v for k, v in run.params.items() if isinstance(v, _PLAIN)}

@@ -43,22 +43,34 @@ def load_state(run: Run, data: Mapping[str, Any]) -> None:
             f"{ledger.asked_lr:g} in {len(ledger.setbacks)} rollback(s). A lower one would win."
         )
 
-    group = run.rates.optimizer.param_groups[0]
-    if not {"base_lr", "initial_lr"} & set(group) and run.rates.optimizer.state:
+    if run.rates.is_bare() and run.rates.optimizer.state:
         # A restored optimizer without a schedule: its rate is right, also if annealed by hand.
         state.anchor = run.rates.undecayed() / saved_lr
 
 
 def enforce_rate(run: Run) -> None:
     """Make the optimizer and the scheduler obey the ledger. Safe to repeat."""
-    ledger = run.state.ledger
-    found = run.rates.enforce(ledger.base_lr, run.state.anchor)
-    if not math.isclose(found, ledger.base_lr) and not math.isclose(found, run.asked_lr):
-        run.record(
-            "resume",
-            f"base_lr {ledger.base_lr:g} is in force, in place of the checkpoint's {found:g}.",
-            base_lr=ledger.base_lr,
+    ledger, anchor = run.state.ledger, run.state.anchor
+    if not anchor:  # the first group is frozen at a rate of zero: there is nothing to measure
+        return
+    found = run.rates.found(anchor)
+    ruling = found[1] if run.rates.eden else found[0]
+    if ledger.base_lr == ledger.asked_lr and 0 < ruling < ledger.base_lr * (1 - 1e-9):
+        # Never raise a rate that the script itself would have left low.
+        ledger.asked_lr = ledger.base_lr = ledger.first_lr = float(f"{ruling:.12g}")
+        logging.warning(
+            f"Stability guard: the checkpoint's base_lr {ruling:g} stays in force, "
+            f"not {run.asked_lr:g}."
         )
+    run.rates.enforce(ledger.base_lr, anchor)
+    old = [
+        r for r in found if not (math.isclose(r, ledger.base_lr) or math.isclose(r, run.asked_lr))
+    ]
+    if old:
+        message = (
+            f"base_lr {ledger.base_lr:g} is in force, in place of the checkpoint's {old[0]:g}."
+        )
+        run.record("resume", message, base_lr=ledger.base_lr)
 
 
 def check_parts(run: Run, checkpoint: Mapping[str, Any]) -> None:

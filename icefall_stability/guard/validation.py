@@ -31,12 +31,14 @@ class Validator:
         """A clean pass over as much of the batch as works, and the count of cuts left out."""
         passes, rows = self._run.passes, Rows(batch)
         passes.rewind.mark()
-        result = passes.run(rows, range(len(rows)), loss_fn, backward=False)
+        result = passes.run(rows, range(len(rows)), loss_fn, backward=False, amp=False)
         loss, norm, buffers, _ = passes.measure(result, backward=False).tolist()
         flaw = passes.flaw(result.error is not None, loss, norm, buffers)
         if flaw:
             findings = Findings()
-            result = Inquiry(passes, rows, loss_fn, None, False).conduct(result, flaw, findings)
+            result = Inquiry(passes, rows, loss_fn, None, training=False).conduct(
+                result, flaw, findings
+            )
             self._name(findings.certain + findings.suspects)
         return result, len(rows) - len(result.rows)
 

@@ -1,0 +1,198 @@
+"""Bad cuts are named and left out, and the rest of the batch trains."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from icefall_stability import TrainingAborted, read_quarantine
+from icefall_stability.testing import InfLoss, LossError, NanInput
+
+from .rig import Net, Rig, ctc, ids, make_batch, make_unalignable, without
+
+
+def nan_input(batch, rows):
+    batch["inputs"][rows, 1] = torch.nan
+    return batch
+
+
+def huge_input(batch, rows):
+    """The loss stays finite, and BatchNorm's variance does not."""
+    batch["inputs"][rows, 1] = 1e25
+    return batch
+
+
+@settings(max_examples=25)
+@given(
+    rows=st.lists(st.integers(0, 11), min_size=1, max_size=6, unique=True),
+    spoil=st.sampled_from([nan_input, huge_input, make_unalignable]),
+    warm=st.integers(0, 2),
+)
+def test_the_step_equals_one_without_the_bad_cuts(tmp_path_factory, rows, spoil, warm):
+    def train(batch):
+        run = Rig(tmp_path_factory.mktemp("exp"), net=partial(Net, dropout=0.2))
+        run.train(warm)
+        return run, run.step(batch)
+
+    run, step = train(spoil(make_batch(99, size=12), rows))
+    assert step.applied and step.info["cuts"] == 12 - len(rows)
+    assert run.guard.quarantined == {f"99-{row}" for row in rows}
+    assert run.fingerprint() == train(without(make_batch(99, size=12), rows))[0].fingerprint()
+
+
+@pytest.mark.parametrize("fault", [NanInput, InfLoss, LossError])
+def test_rate_and_scale_stay(rig, fp16, fault):
+    run = rig(**fp16(4.0))
+    steps = run.train(8, faults=[fault(cut_id="5-3")])
+    assert all(step.applied for step in steps)
+    assert (run.guard.base_lr, run.scaler.get_scale()) == (0.01, 4.0)
+    (incident,) = run.incidents()
+    assert (incident["cuts"], incident["step"], incident["batch"]["size"]) == (["5-3"], 5, 8)
+
+
+def test_a_finite_loss_with_a_nan_gradient(run):
+    def loss_fn(model, batch):
+        kink = (model.out.bias * 0).abs().sqrt().sum() if "1-2" in ids(batch) else 0
+        return ctc(model, batch)[0] + kink
+
+    assert run.step(loss_fn=loss_fn).applied
+    assert run.incidents("quarantine")[0]["reason"] == "non_finite_gradient"
+
+
+def test_repeated_tokens_that_pass_the_length_filter(run):
+    batch = make_batch(1)
+    batch["supervisions"]["num_frames"][7] = 10
+    batch["supervisions"]["text"][7] = [1, 1, 2, 2, 3, 3, 4, 4]
+    assert run.step(batch).applied and run.guard.quarantined == {"1-7"}
+
+
+def test_one_in_sixteen_is_data_and_sixteen_is_not(run):
+    run.train(3)
+    assert run.step(make_unalignable(make_batch(50, size=16), [4])).applied
+    before = run.fingerprint()
+    step = run.step(make_unalignable(make_batch(51, size=16), range(16)))
+    assert (step.reason, run.fingerprint()) == ("non_finite", before)
+    assert run.guard.quarantined == {"50-4"}
+
+
+def test_a_cut_alone_is_blamed_only_if_the_model_works_on_another(run):
+    run.train(2)
+    run.step(make_batch(50, size=1), lambda model, batch: ctc(model, batch)[0] * torch.inf)
+    run.step(make_unalignable(make_batch(51, size=1), [0]))
+    assert run.guard.quarantined == {"51-0"}
+
+
+@pytest.mark.parametrize("spoil", [nan_input, make_unalignable])
+@pytest.mark.parametrize("size", [2, 4, 16])
+def test_mostly_bad_data_stops_early(run, spoil, size):
+    with pytest.raises(TrainingAborted, match="Too many cuts are bad(.|\n)*not the learning rate"):
+        for number in range(25):
+            bad = (torch.rand(size) < 0.6).nonzero().flatten().tolist()
+            run.step(spoil(make_batch(number, size=size), bad))
+    assert run.guard.rollbacks == 0 and run.is_finite()
+
+
+def test_a_few_percent_of_bad_cuts_never_stop_the_run(run):
+    expected = set()
+    for number in range(150):
+        bad = (torch.rand(8) < 0.04).nonzero().flatten().tolist()
+        expected.update(f"{number}-{row}" for row in bad)
+        assert run.step(make_unalignable(make_batch(number), bad)).applied
+    assert run.guard.quarantined == expected
+
+
+def test_empty_transcripts(run):
+    batch = make_unalignable(make_batch(1), [0])
+    batch["supervisions"]["text"][1] = []
+    assert run.step(batch).applied and run.guard.quarantined == {"1-0"}
+    batch = make_batch(2)
+    batch["supervisions"]["text"] = [[]] * 8
+    step = run.step(batch)
+    assert step.reason == "error" and run.guard.quarantined == {"1-0"}
+    assert "no tokens in the batch" in run.incidents("skip")[0]["message"]
+    assert f"loss[{step.info}]" and run.step().info + step.info == {"cuts": 8}
+
+
+def test_a_bug_is_raised_as_itself(run):
+    def buggy(model, batch):
+        raise KeyError("typo")
+
+    with pytest.raises(KeyError, match="typo"):
+        run.step(loss_fn=buggy)
+    run.train(2)
+    assert [step.reason for step in run.train(2, buggy)] == ["error"] * 2
+    with pytest.raises(KeyError, match="typo"):
+        run.step(loss_fn=buggy)
+    assert not run.guard.quarantined
+
+
+def test_a_passing_fault_costs_nothing(rig):
+    run, clean, calls = rig(), rig(), []
+
+    def once(model, batch):
+        calls.append(1)
+        return ctc(model, batch)[0] * (torch.nan if len(calls) == 1 else 1)
+
+    run.step(loss_fn=once), clean.step()
+    assert run.fingerprint() == clean.fingerprint() and not run.guard.quarantined
+
+
+def test_supervisions_stay_with_their_rows(run):
+    batch = make_batch(1, size=4)
+    owners = [0, 0, 2, 3]  # two, none, one and one
+    sups = batch["supervisions"]
+    sups["sequence_idx"] = torch.tensor(owners)
+    sups["cut"] = [sups["cut"][row] for row in owners]
+    batch["inputs"][:, 0, 0] = torch.arange(4.0)
+    batch["speaker"] = torch.arange(4)
+    seen = []
+
+    def loss_fn(model, part):
+        rows = part["inputs"][:, 0, 0]
+        assert rows.tolist() == part["speaker"].tolist()
+        named = [f"1-{int(rows[i])}" for i in part["supervisions"]["sequence_idx"]]
+        seen.append(named == ids(part))
+        loss = model(part["inputs"]).square().sum() * (torch.inf if "1-2" in named else 1)
+        part["supervisions"].clear(), part["speaker"].zero_()  # recipes change their batch
+        return loss
+
+    assert run.step(batch, loss_fn).applied
+    assert run.guard.quarantined == {"1-2"} and len(seen) > 3 and all(seen)
+
+
+def test_without_cuts_rows_are_dropped_unnamed(run):
+    batch = make_unalignable(make_batch(1), [2])
+    del batch["supervisions"]["cut"]
+    assert run.step(batch).info["cuts"] == 7 and not run.guard.quarantined
+    assert "return_cuts=True" in run.incidents()[0]["message"]
+
+
+def test_the_list_outlives_the_process_and_obeys_edits(rig):
+    run = rig()
+    run.step(nan_input(make_batch(1), [0, 1]))
+    assert read_quarantine(run.exp_dir) == rig(run.exp_dir).guard.quarantined == {"1-0", "1-1"}
+
+    path = run.exp_dir / "stability" / "quarantine.txt"
+    lines = [line for line in path.read_text().splitlines() if not line.startswith("1-0")]
+    path.write_bytes("\r\n".join([*lines, "", " 1-5 ", "a b#c # mine"]).encode("utf-8-sig"))
+    again = rig(run.exp_dir, checkpoint=run.checkpoint())
+    assert again.guard.quarantined == {"1-1", "1-5", "a b#c"}
+    assert again.step(nan_input(make_batch(1), [7])).info["cuts"] == 5
+    assert "a b#c # mine" in path.read_text() and "1-7" in read_quarantine(path)
+    assert rig(checkpoint=run.checkpoint()).guard.quarantined == {"1-0", "1-1"}
+
+
+def test_validation_leaves_out_and_names_bad_cuts(run):
+    run.train(3)
+    run.model.eval()
+    loss_only = lambda model, batch: ctc(model, batch)[0]  # noqa: E731
+    dev = [nan_input(make_batch(70), [1]), make_unalignable(make_batch(71), [2])]
+    clean = [without(make_batch(70), [1]), without(make_batch(71), [2])]
+    expected = sum(loss_only(run.model, batch).item() for batch in clean)
+    assert run.guard.validate(dev, loss_only) == pytest.approx(expected)
+    assert run.guard.validate(dev, ctc) == run.guard.validate(clean, ctc) == {"cuts": 14}
+    assert [i["cuts"] for i in run.incidents()] == [["70-1"], ["71-2"]]
+    assert run.guard.validate_batch(dev[0], ctc)[1] == {"cuts": 7}
+    assert run.guard.validate([nan_input(make_batch(72), list(range(7)))], ctc) is None

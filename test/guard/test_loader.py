@@ -1,0 +1,91 @@
+"""``guard.batches`` on real lhotse cuts, features on disk and worker processes."""
+
+import numpy as np
+import pytest
+from lhotse import CutSet, Features, MonoCut, SupervisionSegment
+from lhotse.dataset import (
+    DynamicBucketingSampler,
+    IterableDatasetWrapper,
+    K2SpeechRecognitionDataset,
+)
+from torch.utils.data import DataLoader
+
+from icefall_stability import StableBucketingSampler, TrainingAborted
+
+from .rig import DIM, ids
+
+
+@pytest.fixture
+def cuts(tmp_path):
+    made = []
+    for n in range(48):
+        frames = 20 + n
+        np.save(tmp_path / f"{n}.npy", np.random.default_rng(n).random((frames, DIM), "float32"))
+        features = Features(
+            "fbank", frames, DIM, 0.01, 16000, 0, frames / 100, "numpy_files", str(tmp_path),
+            f"{n}.npy", f"c{n}", 0,
+        )  # fmt: skip
+        text = SupervisionSegment(f"c{n}", f"c{n}", 0, frames / 100, text="A")
+        made.append(MonoCut(f"c{n}", 0, frames / 100, 0, [text], features))
+    return CutSet.from_cuts(made)
+
+
+def load(sampler, **options):
+    dataset = K2SpeechRecognitionDataset(return_cuts=True)
+    return DataLoader(dataset, sampler=sampler, batch_size=None, **options)
+
+
+def energy(model, batch):
+    return model(batch["inputs"]).square().mean()
+
+
+def epoch(run, loader):
+    seen = []
+    for batch in run.guard.batches(loader):
+        run.step(batch, energy)
+        seen += ids(batch)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
+)
+def test_unreadable_and_quarantined_cuts_are_left_out(run, cuts, tmp_path, options):
+    (tmp_path / "5.npy").write_bytes((tmp_path / "5.npy").read_bytes()[:200])
+    (tmp_path / "30.npy").unlink()
+    np.save(tmp_path / "11.npy", np.full((31, DIM), np.nan, "float32"))
+    loader = load(StableBucketingSampler(cuts, max_duration=3), **options)
+    assert set(cuts.ids) - set(epoch(run, loader)) == {"c5", "c30"}
+    loader.sampler.set_epoch(1)
+    assert set(cuts.ids) - set(epoch(run, loader)) == run.guard.quarantined == {"c5", "c30", "c11"}
+    assert sorted(i["reason"] for i in run.incidents()) == ["non_finite_input"] + ["unreadable"] * 2
+
+
+def test_a_sampler_inside_the_worker(run, cuts, tmp_path):
+    (tmp_path / "30.npy").unlink()
+    sampler = StableBucketingSampler(cuts, max_duration=3)
+    dataset = IterableDatasetWrapper(K2SpeechRecognitionDataset(return_cuts=True), sampler)
+    assert len(epoch(run, DataLoader(dataset, batch_size=None, num_workers=1))) == 47
+    assert run.guard.quarantined == {"c30"}
+
+
+def test_wholly_bad_storage_stops_the_run_and_convicts_nobody(run, cuts, tmp_path):
+    for path in tmp_path.glob("*.npy"):
+        path.write_bytes(b"")
+    with pytest.raises(TrainingAborted, match="Too many cuts are bad(.|\n)*unreadable"):
+        epoch(run, load(StableBucketingSampler(cuts, max_duration=3)))
+    assert not run.guard.quarantined
+
+
+@pytest.mark.parametrize("kind", [StableBucketingSampler, DynamicBucketingSampler])
+def test_the_sampler_counts_consumed_batches(run, cuts, kind):
+    def loader():
+        return load(kind(cuts, max_duration=2, num_buckets=2, shuffle=True), num_workers=2)
+
+    first, states, batches = loader(), [], []
+    for batch in run.guard.batches(first):
+        batches.append(ids(batch))
+        states.append(first.sampler.state_dict())
+    second = loader()
+    second.sampler.load_state_dict(states[2])
+    assert [ids(batch) for batch in run.guard.batches(second)] == batches[3:]

@@ -1,0 +1,98 @@
+"""Out of memory: split and retry with the same gradient."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from icefall_stability.guard.passes import is_out_of_memory
+from icefall_stability.testing import OutOfMemory
+
+from .rig import Net, ctc, make_batch
+
+PLAIN = {"net": partial(Net, norm=False), "optimizer": torch.optim.SGD, "lr": 1e-3}
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("fits", [1, 3, 6])
+def test_same_gradient(rig, in_backward, reduction, fits):
+    def loss_fn(model, batch):
+        loss, info = ctc(model, batch)
+        return loss / (info["cuts"] if reduction == "mean" else 1), dict(info)
+
+    run, clean = rig(**PLAIN, loss_reduction=reduction), rig(**PLAIN, loss_reduction=reduction)
+    fault = OutOfMemory(fits=fits, in_backward=in_backward)
+    step = run.step(make_batch(1, size=7), loss_fn, [fault])
+    assert step.loss == pytest.approx(clean.step(make_batch(1, size=7), loss_fn).loss)
+    assert step.applied and step.info == {"cuts": 7} and not run.guard.quarantined
+    torch.testing.assert_close(run.weights(), clean.weights())
+
+
+def test_like_batches_are_split_at_once_also_after_a_restart(rig):
+    run = rig()
+    run.step(faults=[OutOfMemory(fits=4)])
+    sizes = []
+    again = rig(run.exp_dir, checkpoint=run.checkpoint())
+    for batch in (make_batch(1), make_batch(2, tokens=20)):
+        again.step(batch, lambda model, part: sizes.append(len(part["inputs"])) or ctc(model, part))
+    assert sizes == [4, 4, 8] and len(run.incidents("out_of_memory")) == 1
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_cut_that_cannot_fit_alone(run, size):
+    def loss_fn(model, batch):
+        if batch["inputs"].shape[1] > 1000:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 90.00 GiB")
+        return ctc(model, batch)
+
+    run.step()
+    batch = make_batch(9, size=size)
+    batch["inputs"] = torch.nn.functional.pad(batch["inputs"], (0, 0, 0, 16000))[:, :16000]
+    batch["supervisions"]["num_frames"][0] = 16000
+    batch["supervisions"]["cut"][0].duration = 160.0
+    assert run.step(batch, loss_fn).applied == (size > 1)
+    (incident,) = run.incidents("quarantine")
+    assert (incident["cuts"], incident["reason"]) == (["9-0"], "too_large")
+    assert "160.0 s (0.04 hours)" in incident["message"]
+
+
+def test_no_cut_is_blamed_when_none_fits(run):
+    run.train(2)
+    assert run.step(faults=[OutOfMemory(fits=0)]).reason == "error"
+    assert run.step().applied and not run.guard.quarantined
+
+
+def test_other_wordings():
+    for text in ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_ALLOC_FAILED when"):
+        assert is_out_of_memory(RuntimeError(text))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
+
+
+UNDER_A_CAP = """
+import pathlib, resource, sys, torch
+from test.guard.rig import Rig, ctc
+from test.guard.test_memory import PLAIN
+
+def hungry(model, batch):  # 256 MB a cut, never touched
+    ballast = torch.empty(len(batch["inputs"]), 2**26)
+    return ctc(model, batch)[0], {"held": len(ballast)}
+
+run, clean = (Rig(pathlib.Path(sys.argv[1], name), **PLAIN) for name in "ab")
+run.step(), clean.train(2)
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + 700 * 2**20, resource.RLIM_INFINITY))
+assert run.step(loss_fn=hungry).info == {"held": 8}
+torch.testing.assert_close(run.weights(), clean.weights())
+print([incident["kind"] for incident in run.incidents()])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced RLIMIT_AS")
+def test_a_real_allocation_failure(tmp_path):
+    command = [sys.executable, "-c", UNDER_A_CAP, str(tmp_path)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.strip() == "['out_of_memory']", done.stderr

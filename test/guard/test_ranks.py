@@ -1,0 +1,191 @@
+"""Real gloo processes on loopback. One group a world size runs every scenario in turn."""
+
+import datetime
+import json
+import traceback
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from icefall_stability import Guard, TrainingAborted, load_latest_checkpoint, save_checkpoint
+from icefall_stability.testing import (
+    GradientSpike,
+    InfLoss,
+    LossError,
+    NanInput,
+    NanWeight,
+    OutOfMemory,
+)
+
+from .rig import Net, Rig, ctc, make_unalignable
+
+
+class Branching(Net):
+    """One parameter is used on rank 1 alone, and one nowhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.sometimes = torch.nn.Parameter(torch.ones(()))
+        self.never = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x * self.sometimes if dist.get_rank() == 1 else x)
+
+
+def everyone(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def assert_identical(run):
+    assert len(set(everyone((run.fingerprint(), frozenset(run.guard.quarantined))))) == 1
+
+
+def equals_stock_ddp(rig, rank):
+    options = {"net": Branching, "optimizer": torch.optim.AdamW}
+    stock, run = rig(**options), rig(**options)
+    wrapped = DDP(stock.model, find_unused_parameters=True)
+    for _ in range(15):
+        stock.stock_step(model=wrapped)
+    wrapped = DDP(run.model, find_unused_parameters=True)
+    run.guard = Guard(wrapped, run.optimizer, exp_dir=run.exp_dir)
+    run.train(15)
+    assert_identical(run)
+    assert run.model.never.item() == 1
+    if dist.get_world_size() > 2:  # three addends round by their order
+        torch.testing.assert_close(run.model.out.weight, stock.model.out.weight, atol=1e-3, rtol=0)
+    elif rank == 0:
+        assert run.fingerprint() == stock.fingerprint()
+
+
+def faults_on_one_rank_lose_no_step(rig, rank):
+    run = rig()
+    faults = [
+        NanInput(2, rank=1),
+        InfLoss(3, rank=0),
+        LossError(4, rank=1),
+        OutOfMemory(5, rank=1),
+        OutOfMemory(6, rank=0, fits=2, in_backward=True),
+    ]
+    for _ in range(8):
+        assert run.step(faults=faults).applied
+        assert_identical(run)
+    assert run.guard.quarantined == {"1002-0", "3-0", "1004-0"}
+    assert [i["rank"] for i in run.incidents()] == ([1, 0, 1, 1, 0] if rank == 0 else [])
+
+
+def a_rank_loses_its_whole_batch(rig, rank):
+    run = rig()
+    run.train(2)
+    for loser in (0, 1):
+        batch = run.next_batch()
+        step = run.step(make_unalignable(batch, range(8)) if rank == loser else batch)
+        assert step.applied and step.info["cuts"] == (0 if rank == loser else 8)
+    assert_identical(run)
+    assert len(run.guard.quarantined) == 16
+
+
+def a_spike_and_a_nan_weight_on_one_rank(rig, rank):
+    run = rig(snapshot_every=10)
+    steps = run.train(40, faults=[GradientSpike(20, rank=1), NanWeight(35, rank=1)])
+    assert [s.reason for s in steps if s.reason] == ["spike", "divergence"]
+    assert_identical(run)
+    assert run.is_finite() and run.params["batch_idx_train"] == 26
+
+
+def real_divergence_with_accumulation(rig, rank):
+    run = rig(net=partial(Net, norm=False), optimizer=torch.optim.RMSprop, lr=3.0, accumulate=2)
+    run.train(80)
+    assert_identical(run)
+    assert run.guard.rollbacks > 0 and run.is_finite()
+
+
+def overflow_on_one_rank_shrinks_every_scale(rig, rank):
+    if hasattr(torch.amp, "GradScaler"):
+        run = rig(scaler=torch.amp.GradScaler("cpu", init_scale=4.0), amp_dtype=torch.float16)
+        steps = run.train(3, faults=[GradientSpike(2, rank=1, factor=1e9)])
+        assert [s.reason for s in steps] == [None, "overflow", None]
+        assert run.scaler.get_scale() == 2.0
+        assert_identical(run)
+
+
+def all_ranks_stop_together(rig, rank):
+    with pytest.raises(ZeroDivisionError if rank == 1 else TrainingAborted, match="by zero"):
+        rig().step(loss_fn=(lambda *_: 1 / 0) if rank == 1 else ctc)
+    with pytest.raises(TrainingAborted, match="embed.weight"):
+        rig(max_rollbacks=0).train(5, faults=[NanWeight(3, rank=1)])
+
+
+def bad_dev_cuts_reach_rank_zero(rig, rank):
+    run = rig()
+    run.guard.validate([make_unalignable(run.next_batch(), [2] if rank == 1 else [])], ctc)
+    run.step()
+    assert [i["cuts"] for i in run.incidents()] == ([["1001-2"]] if rank == 0 else [])
+
+
+def resume_without_a_shared_file_system(rig, rank):
+    run = rig()
+    run.train(6, faults=[NanInput(2, rank=1), NanWeight(4, rank=1)])
+    params = {**run.params, "count": run.count}
+    save_checkpoint(run.exp_dir / "epoch-1.pt", run.model, None, params, run.optimizer, rank=rank)
+    again = rig(run.exp_dir, checkpoint=load_latest_checkpoint(run.exp_dir))
+    run.train(3), again.train(3)
+    assert again.fingerprint() == run.fingerprint() and again.guard.quarantined == {"1002-0"}
+    assert run.exp_dir.exists() == (rank == 0)
+
+
+def sync_batch_norm_is_refused(rig, rank):
+    with pytest.raises(ValueError, match="SyncBatchNorm.*collective"):
+        rig(net=lambda: torch.nn.SyncBatchNorm.convert_sync_batchnorm(Net()))
+
+
+SCENARIOS = [
+    equals_stock_ddp,
+    faults_on_one_rank_lose_no_step,
+    a_rank_loses_its_whole_batch,
+    a_spike_and_a_nan_weight_on_one_rank,
+    real_divergence_with_accumulation,
+    overflow_on_one_rank_shrinks_every_scale,
+    all_ranks_stop_together,
+    bad_dev_cuts_reach_rank_zero,
+    resume_without_a_shared_file_system,
+    sync_batch_norm_is_refused,
+]
+
+
+def work(rank, world_size, folder):
+    for scenario in SCENARIOS:
+        home = folder / scenario.__name__
+        dist.init_process_group(
+            "gloo",
+            init_method=(folder / f"{scenario.__name__}.store").as_uri(),
+            rank=rank,
+            world_size=world_size,
+            timeout=datetime.timedelta(seconds=120),
+        )
+
+        def rig(exp_dir=home / str(rank), **options):
+            return Rig(exp_dir, first_batch=1000 * rank, **options)
+
+        outcome = "passed"
+        try:
+            scenario(rig, rank)
+            dist.barrier()
+        except (Exception, pytest.fail.Exception):
+            outcome = traceback.format_exc()
+        (folder / f"{scenario.__name__}-{rank}.json").write_text(json.dumps(outcome))
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_scenarios(world_size, tmp_path):
+    mp.spawn(work, args=(world_size, tmp_path), nprocs=world_size)
+    outcomes = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    failed = [f"{name}\n{outcome}" for name, outcome in outcomes.items() if outcome != "passed"]
+    assert not failed, "\n".join(failed)
+    assert len(outcomes) == world_size * len(SCENARIOS)

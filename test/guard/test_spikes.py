@@ -1,0 +1,51 @@
+"""A spike is skipped; a change in the loss or the data is not a failure."""
+
+import pytest
+
+from icefall_stability.testing import GradientSpike
+
+from .rig import ctc
+
+
+def times(factor):
+    return lambda model, batch: factor * ctc(model, batch)[0]
+
+
+def test_rejected_step_leaves_no_trace(run):
+    run.train(20)
+    before = run.fingerprint()
+    assert run.step(faults=[GradientSpike(factor=100)]).reason == "spike"
+    assert run.fingerprint() == before
+    assert run.step().applied and [i["kind"] for i in run.incidents()] == ["spike"]
+
+
+def test_judged_against_batches_of_like_duration(rig):
+    run = rig(lr=1e-4)
+    for _ in range(12):
+        assert run.step(run.next_batch(tokens=3)).applied
+        assert run.step(run.next_batch(tokens=40)).applied
+    assert run.step(run.next_batch(tokens=3), times(20)).reason == "spike"
+
+
+@pytest.mark.parametrize("factor", [5, 100, 0.01])
+def test_a_lasting_change_of_the_loss_weights_is_accepted(run, factor):
+    run.train(60)
+    steps = run.train(200, times(factor))
+    assert sum(not step.applied for step in steps) <= 3
+    assert {i["kind"] for i in run.incidents()} <= {"spike"}
+
+
+def test_hard_data_that_keeps_coming_is_learned(rig):
+    run = rig(lr=1e-4)
+    run.train(20)
+    steps = [run.step(loss_fn=times(30 if n % 3 == 0 else 1)) for n in range(90)]
+    assert all(step.applied for step in steps[30:]) and run.guard.rollbacks == 0
+
+
+def test_a_switch_to_harder_data_is_no_divergence(run):
+    run.train(150)
+    for _ in range(150):
+        batch = run.next_batch()
+        batch["inputs"] = batch["inputs"].flip(-1)
+        run.step(batch)
+    assert {i["kind"] for i in run.incidents()} <= {"spike"}
