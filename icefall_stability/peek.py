@@ -6,14 +6,24 @@ import pickle
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
-class _Opaque(dict):
-    """Stands in for every class and function that the pickle names."""
+class Storage(NamedTuple):
+    """Where a tensor's bytes lie in the checkpoint's zip."""
+
+    kind: str
+    """Such as ``FloatStorage``."""
+    entry: str
+
+
+class Opaque(dict):
+    """Stands in for every class and function that the pickle names. It keeps its arguments."""
+
+    args: tuple[Any, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+        self.args = args
 
     def _ignore(self, *args: Any) -> None:
         pass
@@ -25,19 +35,30 @@ class _Opaque(dict):
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Opaque
+    folder = ""
 
-    def persistent_load(self, pid: Any) -> None:
-        return None
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        return type(name, (Opaque,), {})
+
+    def persistent_load(self, pid: Any) -> Storage:
+        return Storage(pid[1].__name__, f"{self.folder}data/{pid[2]}")
+
+
+def read_plain(path: Path) -> dict[str, Any]:
+    """The checkpoint's numbers, strings and containers. A damaged file can raise anything."""
+    with zipfile.ZipFile(path) as archive:
+        name = next(n for n in archive.namelist() if n.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            unpickler = _PlainUnpickler(file)
+            unpickler.folder = name.removesuffix("data.pkl")
+            return dict(unpickler.load())
 
 
 def peek(path: Path) -> dict[str, Any]:
-    """The checkpoint's numbers, strings and containers; empty if the file cannot be read."""
+    """The same, but empty if the file cannot be read."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            name = next(n for n in archive.namelist() if n.endswith("/data.pkl"))
-            with archive.open(name) as file:
-                return dict(_PlainUnpickler(file).load())
-    except Exception:  # a damaged pickle can raise anything
+        return read_plain(path)
+    except Exception:
         return {}

@@ -126,7 +126,7 @@ def test_a_checkpoint_runs_no_code(doctor, exp):
 def test_a_run_that_rolled_back_and_recovered_is_healthy(doctor, exp):
     said = {
         1000: "Stability guard: quarantine at step 1000: why",
-        6500: "Stability guard: rollback at step 6500: why",
+        6500: "Stability guard: rollback at step 6500: Back to step 5000, base_lr 0.045 -> 0.04,",
         6501: "Stability guard: pardon at step 5000: why",
     }
     log = make_log(lambda s: 1e4 if 5500 < s <= 6500 else learning(s), after=said, steps=6900)

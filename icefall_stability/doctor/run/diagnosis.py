@@ -13,12 +13,12 @@ from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_check
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
 from .health import find_in_validation, find_non_finite, find_small_scale
-from .incidents import find_in_incidents
+from .incidents import Abort, find_in_incidents, read_abort
 from .model import DEGRADING, FAILED, NOTE, SEVERITIES, Finding, Point
 from .restarts import find_at_restarts
 from .sources import Run
 from .spikes import find_spikes
-from .timeline import Timeline, checkpoint_step
+from .timeline import Timeline, checkpoint_step, file_name
 
 JSON_VERSION = 1
 _RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged"}
@@ -84,11 +84,19 @@ def diagnose(run: Run) -> Diagnosis:
     if onset and any(f.kind == "dead_model" and f.onset is onset for f in findings):
         finite_until += timeline.last.interval  # it died at a stroke, before the next line
     checkpoint = last_good(checkpoints, until, finite_until)
+    abort = read_abort(timeline)
+    if abort:
+        findings[0] = replace(findings[0], advice=abort.advice or findings[0].advice)
+        if abort.checkpoint:
+            named = (
+                c for c in checkpoints if file_name(c.path) == file_name(abort.checkpoint or "")
+            )
+            checkpoint = next(named, Checkpoint(abort.checkpoint, 0))
 
     flags = []
     if status in (FAILED, DEGRADING):
-        flags = _flags(timeline, {f.kind for f in findings if f.severity in (FAILED, DEGRADING)})
-        flags = _resume_flags(checkpoint) + flags
+        kinds = {f.kind for f in findings if f.severity in (FAILED, DEGRADING)}
+        flags = _resume_flags(checkpoint) + _flags(timeline, kinds, abort)
         period = timeline.last.params.get("save_every_n", 0)
         if checkpoint is None and onset and 2000 <= onset.step < period:
             flags += ["--save-every-n", "1000"]  # so that next time there is one
@@ -148,14 +156,17 @@ def _resume_flags(checkpoint: Checkpoint | None) -> list[str]:
     return ["--start-epoch", str(int(re.findall(r"\d+", checkpoint.path)[-1]) + 1)]
 
 
-def _flags(timeline: Timeline, kinds: set[str]) -> list[str]:
+def _flags(timeline: Timeline, kinds: set[str], abort: Abort | None) -> list[str]:
     params, flags = timeline.last.params, []
     key = rate_key(params)
-    if key and kinds & _RATE_TOO_HIGH:
+    flag = "--" + (key or "base_lr").replace("_", "-")
+    if abort:
+        flags += [flag, f"{abort.rate:g}"] if abort.rate else []
+    elif key and kinds & _RATE_TOO_HIGH:
         in_force = [e.value["base_lr"] for e in timeline.incidents if e.value.get("base_lr")]
         rate = min([params[key], *in_force])
         on_ladder = next_base_lr(rate) if rate <= 0.05 else None
-        flags += ["--" + key.replace("_", "-"), f"{on_ladder or rate / 2:g}"]
+        flags += [flag, f"{on_ladder or rate / 2:g}"]
     if "out_of_memory" in kinds and params.get("max_duration"):
         flags += ["--max-duration", str(max(1, int(params["max_duration"] * 0.75)))]
     return flags

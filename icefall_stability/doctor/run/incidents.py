@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...err import InputError
 from ..files import TextFile
@@ -23,7 +24,6 @@ _OTHERS = {
     "spike": "skipped spike",
     "out_of_memory": "batch split for memory",
     "precision": "fp16 overflow",
-    "drift": "warning of a slow rise",
     "snapshot_failed": "failed snapshot",
     "bad_validation_cut": "bad dev cut",
 }
@@ -38,6 +38,7 @@ def read_incidents(path: Path) -> list[Event]:
             incident = json.loads(text)
             version, step = int(incident["version"]), int(incident["step"])
             said = f"{incident['time']} {incident['kind']} at step {step}: {incident['message']}"
+            said = said.partition("\n")[0]
         except (ValueError, KeyError, TypeError):
             continue
         if version > _NEWEST_VERSION:
@@ -72,23 +73,26 @@ def add_incidents(timeline: Timeline, recorded: list[Event]) -> None:
             timeline.last.errors.setdefault("aborted", recorded[-1].line)
 
 
-def drop_abandoned_saves(timeline: Timeline) -> None:
-    """The guard has moved aside the checkpoints of the steps that it undid."""
-    for event in timeline.incidents:
-        if event.value["kind"] == "rollback":
-            undone = event.value["step"] - event.value.get("to_step", 0)
-            end = event.step + timeline.last.interval
-            timeline.saves = [
-                save
-                for save in timeline.saves
-                if not (event.step - undone < save.step <= end and _before(save.line, event.line))
-            ]
+class Abort(NamedTuple):
+    """The guard's own account of why it stopped, which is better than any from the log."""
+
+    advice: str
+    checkpoint: str | None
+    rate: float | None
 
 
-def _before(first: Line, second: Line) -> bool:
-    if first.file == second.file:
-        return first.number < second.number
-    return (first.time or "") <= (second.time or "")
+def read_abort(timeline: Timeline) -> Abort | None:
+    aborts = [event.value for event in timeline.incidents if event.value["kind"] == "abort"]
+    if not aborts or "aborted" not in timeline.last.errors:
+        return None
+    account, _, way_on = str(aborts[-1]["message"]).partition("Last good checkpoint: ")
+    checkpoint = re.match(r".*checkpoint-\d+\.pt", way_on)
+    rate = re.search(r"^To go on: .*-lr (\d+\.?\d*(?:e-\d+)?)$", way_on, re.MULTILINE)
+    return Abort(
+        " ".join(line for line in account.splitlines()[1:] if not line.startswith(" ")),
+        checkpoint[0] if checkpoint else None,
+        float(rate[1]) if rate else None,
+    )
 
 
 def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
@@ -116,6 +120,11 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
         elif not any("cuts" in event.value for event in quarantines):
             message = f"The guard quarantined cuts {count(len(quarantines), 'time')}."
             yield Finding("quarantine", WARNING, message, f"{CHECK_DATA}.", (quarantines[0].line,))
+
+    for event in by_kind["drift"][-1:]:
+        yield Finding("drift", WARNING, "The guard warned of a slow rise.", "", (event.line,))
+    for event in by_kind["resume"][-1:]:
+        yield Finding("resume", NOTE, f"At a restart: {event.value['message']}")
 
     others = Counter(event.value["kind"] for event in timeline.incidents)
     told = [f"{name} ({others[kind]:,})" for kind, name in _OTHERS.items() if others[kind]]

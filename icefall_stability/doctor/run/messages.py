@@ -18,6 +18,8 @@ _SCALE = re.compile(r"grad_scale:\s*(\d+\.?\d*(?:e[-+]\d\d)?)")
 _NORM = re.compile(rf"grad_norm:\s*{_NUMBER}")
 _QUARTILES = re.compile(r"grad-norm\s*quartiles\s*(?:\d\.\d+e[-+]\d\d\s*){2}(\d\.\d+e[-+]\d\d)")
 _SMALL_SCALE = re.compile(rf"Grad\s*scale\s*is\s*small:\s*{_NUMBER}")
+_INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*")
+_ROLLBACK = re.compile(rf"Back\s*to\s*step\s*(\d+),\s*base_lr\s*{_NUMBER}\s*->\s*{_NUMBER},")
 _PARAMS = re.compile(
     r"""["'](base_lr|initial_lr|max_duration|world_size|start_batch|start_epoch|num_epochs"""
     r"""|log_interval|model_warm_step|save_every_n|exp_dir|bpe_model)["']:\s*"""
@@ -90,6 +92,22 @@ def parse_params(message: str) -> dict[str, Any]:
         for key, number, text in _PARAMS.findall(message)
         if bool(number) != (key in ("exp_dir", "bpe_model"))
     }
+
+
+def parse_incident(message: str) -> dict[str, Any] | None:
+    """One of the guard's warnings, with as much of its record as the words tell.
+
+    >>> said = "Stability guard: rollback at step 9: NaN. Back to step 5, base_lr 0.4 -> 0.2, with"
+    >>> parse_incident(said)
+    {'kind': 'rollback', 'step': 9, 'message': ..., 'to_step': 5, 'base_lr_before': 0.4, ...}
+    """
+    head = _INCIDENT.match(message)
+    if not head:
+        return None
+    incident = {"kind": head[1], "step": int(head[2]), "message": message[head.end() :][:500]}
+    if back := _ROLLBACK.search(message):
+        incident.update(to_step=int(back[1]), base_lr_before=float(back[2]), base_lr=float(back[3]))
+    return incident
 
 
 def main_term(terms: dict[str, float]) -> float | None:

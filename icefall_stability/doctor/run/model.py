@@ -42,6 +42,13 @@ class Point(NamedTuple):
     def place(self) -> str:
         return f"epoch {self.epoch}, batch {self.batch}"
 
+    def step_of(self, epoch: int, batch: int, interval: int) -> int:
+        """The step of the next line. An epoch is taken to end midway between two lines,
+        unless this one is out of turn and so is the epoch's last."""
+        if epoch == self.epoch:
+            return self.step + batch - self.batch
+        return self.step + (1 if self.batch % interval else (interval + 1) // 2) + batch
+
 
 class Event(NamedTuple):
     """Any other line that matters: its value is a number, a file name or an incident."""
@@ -85,6 +92,8 @@ class Start(Series):
     errors: dict[str, Line] = field(default_factory=dict)
     """By kind, the first sign of a crash that no training followed."""
     survived: dict[str, Line] = field(default_factory=dict)
+    announced: bool = False
+    """Whether "Training started" was seen; a few lines may come before it."""
     finished: bool = False
     interval: int = 50
     """Batches between two lines."""

@@ -17,7 +17,6 @@ _QUOTED = 500  # characters kept of a line
 
 _SAVE = re.compile(r"Sav(?:ing|ed)\s*(?:checkpoint\s*)?(?:to)?\s*(.*?(?:epoch|checkpoint)-\d+\.pt)")
 _LOAD = re.compile(r"(?:Loading|Resum|Continu).*?((?:epoch|checkpoint)-\d+\.pt)")
-_INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*(.*)")
 _HARMLESS_TRACEBACK = re.compile("Exception ignored|--- Logging error ---|Exception in thread")
 _ANOTHER_PROGRAM = ("Decoding started", "Started decoding")
 
@@ -52,7 +51,10 @@ class LogReader:
         line = Line(self._file, record.number, text[:_QUOTED])
         if message.startswith("Training started"):
             self._training = True
-            self._begin(record.rank, line)
+            early = self._open.get(record.rank)
+            if not early or early.announced or early.points or early.errors or early.finished:
+                early = self._begin(record.rank, line)
+            early.announced = True
             return
         if message.startswith(_ANOTHER_PROGRAM):
             self._training = False
@@ -74,11 +76,11 @@ class LogReader:
         elif message.startswith("Done!"):
             start.finished = True
             self._went_on(start)
-        elif found := _INCIDENT.match(message):
-            incident = {"kind": found[1], "step": int(found[2]), "message": found[3][:_QUOTED]}
+        elif incident := messages.parse_incident(message):
             self._add(start, start.incidents, incident, line)
-            if found[1] == "abort":
-                start.errors.setdefault("aborted", line)
+            if incident["kind"] == "abort":
+                incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
+                start.errors.setdefault("aborted", line._replace(text=record.lines[0][:_QUOTED]))
         elif found := _SAVE.match(message):
             self._add(start, start.saves, found[1], line)
         elif not start.points and (found := _LOAD.match(message)):
@@ -133,12 +135,10 @@ class LogReader:
                 if any(place == (p.epoch, p.batch) for p in start.points[-2:]):
                     return  # another rank's line, with no rank on it
                 start = self._begin(start.rank, line)  # a restart whose first lines are missing
-            elif batch.epoch == last.epoch:
-                step = last.step + batch.batch - last.batch
-                if "log_interval" not in start.params:
-                    start.interval = min(start.interval, batch.batch - last.batch)
             else:
-                step = last.step + (start.interval + 1) // 2 + batch.batch
+                if batch.epoch == last.epoch and "log_interval" not in start.params:
+                    start.interval = min(start.interval, batch.batch - last.batch)
+                step = last.step_of(*place, start.interval)
         level = total = messages.main_term(batch.totals)
         if total and (not start.params or "model_warm_step" in start.params):
             # These recipes raise pruned_loss's weight from 0 to 0.1 to 1: judge the final mix.

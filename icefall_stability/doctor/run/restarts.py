@@ -24,7 +24,8 @@ def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
         after = timeline.points[resume.first : resume.first + 3]
         if not any(before[0].step <= step <= after[-1].step for step in rollbacks):
             for finding in (_rate(resume, before, after[0]), _loss(before, after)):
-                if finding:
+                # A rate that the guard has backed off rightly wins over a higher flag.
+                if finding and not (rollbacks and finding.kind == "rate_ignored_on_resume"):
                     found[finding.kind] = finding
     yield from found.values()
 

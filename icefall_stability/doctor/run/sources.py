@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...err import InputError
 from .checkpoints import checkpoint_files
-from .incidents import add_incidents, drop_abandoned_saves, read_incidents
+from .incidents import add_incidents, read_incidents
 from .model import Start
 from .reader import LogReader
 from .timeline import Timeline, build_timeline
@@ -54,7 +54,6 @@ def read_run(paths: Sequence[str]) -> Run:
         )
     timeline = build_timeline(reader.starts or [Start()])
     add_incidents(timeline, incidents)
-    drop_abandoned_saves(timeline)
     return Run(timeline, logs, checkpoints, reader.thinned)
 
 

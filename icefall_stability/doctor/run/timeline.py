@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .model import Event, Line, Point, Series, Start
+from .model import Event, Line, Series, Start
 
 _SAME_LAUNCH_SECONDS = 600
 
@@ -117,11 +118,25 @@ def _append(timeline: Timeline, launch: Start) -> None:
             timeline.resumes.append(Resume(len(timeline.points), before, launch.params))
     else:
         shift = timeline.points[-1].step if timeline.points else 0
-    launch.saves = [_place_save(save, shift, launch.interval) for save in launch.saves]
+    steps = [point.step for point in launch.points] + [launch.step + launch.interval]
+    launch.saves = [_place_save(save, shift, steps) for save in launch.saves]
     for kept, items in zip(timeline.lists(), launch.lists()):
         if items:
             lowest = kept[-1].step if kept else 0
             kept += [item._replace(step=max(lowest, item.step + shift)) for item in items]
+    for event in launch.incidents:
+        if event.value["kind"] == "rollback":
+            # The guard has moved aside the checkpoints of the steps that it undid.
+            back_to = event.step + shift - event.value["step"] + event.value.get("to_step", 0)
+            timeline.saves[:] = [
+                save
+                for save in timeline.saves
+                if save.step <= back_to or not _written_before(save.line, event.line)
+            ]
+
+
+def _written_before(first: Line, second: Line) -> bool:
+    return first.file != second.file or first.number < second.number
 
 
 def _rewind(timeline: Timeline, launch: Start) -> int | None:
@@ -137,19 +152,16 @@ def _rewind(timeline: Timeline, launch: Start) -> int | None:
     elif start_batch:
         base = start_batch
     elif before:
-        base = _step_after(before[-1], first, launch.interval)
+        base = before[-1].step_of(first.epoch, first.batch, launch.interval)
 
     timeline.discarded_saves |= {file_name(save.value) for save in timeline.saves}
+    # The guard's quarantine and its back-off outlive a restart.
+    incidents = [e._replace(step=min(e.step, base)) for e in timeline.incidents] if base else []
     for items in timeline.lists():
         items[:] = [item for item in items if base is not None and item.step <= base]
+    timeline.incidents[:] = incidents
     timeline.resumes = [r for r in timeline.resumes if r.first < len(timeline.points)]
     return base
-
-
-def _step_after(last: Point, first: Point, interval: int) -> int:
-    if first.epoch == last.epoch:
-        return last.step + first.batch - last.batch
-    return last.step + (interval + 1) // 2 + first.batch
 
 
 def _shift_from_saves(launch: Start) -> int:
@@ -171,9 +183,10 @@ def checkpoint_step(path: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _place_save(save: Event, shift: int, interval: int) -> Event:
+def _place_save(save: Event, shift: int, steps: list[int]) -> Event:
     """A save lies between the line before it and the next one."""
+    following = steps[min(bisect_right(steps, save.step), len(steps) - 1)]
     step = checkpoint_step(save.value)
     if step is None:
-        return save._replace(step=save.step + (interval + 1) // 2)
-    return save._replace(step=min(max(step - shift, save.step + 1), save.step + interval))
+        return save._replace(step=following)
+    return save._replace(step=min(max(step - shift, save.step + 1), following))
