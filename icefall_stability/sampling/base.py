@@ -41,6 +41,8 @@ def require_positive(name: str, value: Any, whole: bool = False) -> None:
 class PlannedSampler(CutSampler):
     """A lhotse sampler that plans the epoch for all ranks and builds only its own batches."""
 
+    epoch: int
+
     def __init__(
         self,
         cuts: Sequence[Any],
@@ -101,7 +103,7 @@ class PlannedSampler(CutSampler):
 
     def __getstate__(self) -> Any:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _iteration=None)
+        twin.__dict__ = {**vars(self), "_iteration": None}
         return CutSampler.__getstate__(twin)
 
     def __iter__(self: S) -> S:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import random
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,18 +41,18 @@ _STEADY_MAPS = {
     "_trim_to_supervisions_single",
 }
 
-# lhotse's iterators, and the attribute that holds each one's input.
-_INPUTS = {
-    "LazyCutMixer": "source",
-    "LazyFilter": "iterator",
-    "LazyFlattener": "iterator",
-    "LazyInfiniteApproximateMultiplexer": "iterators",
-    "LazyIteratorChain": "iterators",
-    "LazyIteratorMultiplexer": "iterators",
-    "LazyMapper": "iterator",
-    "LazyRepeater": "iterator",
-    "LazyShuffler": "iterator",
-    "LazySlicer": "iterator",
+# lhotse's iterators whose behaviour is known.
+_LINKS = {
+    "LazyCutMixer",
+    "LazyFilter",
+    "LazyFlattener",
+    "LazyInfiniteApproximateMultiplexer",
+    "LazyIteratorChain",
+    "LazyIteratorMultiplexer",
+    "LazyMapper",
+    "LazyRepeater",
+    "LazyShuffler",
+    "LazySlicer",
 }
 
 
@@ -82,11 +83,12 @@ def survey(node: Any) -> Traits:
     if kind == "LazyManifestIterator" and _is_path(node.path):
         size = os.path.getsize(node.path) if os.path.isfile(node.path) else 0
         return Traits(manifest_bytes=size * (5 if str(node.path).endswith(".gz") else 1))
-    if kind not in _INPUTS:
+    field = _input_field(node)
+    if not field:
         return Traits(varies=True, unknown=True)
 
-    inputs = getattr(node, _INPUTS[kind])
-    parts = [survey(part) for part in (inputs if _INPUTS[kind] == "iterators" else [inputs])]
+    inputs = getattr(node, field)
+    parts = [survey(part) for part in (inputs if field.endswith("s") else [inputs])]
     stops_early = kind == "LazyIteratorMultiplexer" and node.stop_early
     return Traits(
         varies=any(part.varies for part in parts)
@@ -112,17 +114,18 @@ def copy_for_pass(node: Any, epoch: int, rng: random.Random, shared: bool) -> An
         return CutSet(copy_for_pass(node.data, epoch, rng, shared))
     kind = _kind(node)
     if kind == "LazyManifestIterator" and _is_path(node.path):
-        return ManifestReader(node.path)
-    if kind not in _INPUTS and kind != "LazySharIterator":
+        return ManifestReader(node)
+    field = _input_field(node)
+    if not field and kind != "LazySharIterator":
         return node
 
     twin = object.__new__(type(node))  # copy.copy would share lhotse's __dict__
-    vars(twin).update(vars(node))
-    if _INPUTS.get(kind) == "iterators":
-        twin.iterators = [copy_for_pass(part, epoch, rng, shared) for part in node.iterators]
-    elif kind in _INPUTS:
-        inner = getattr(node, _INPUTS[kind])
-        setattr(twin, _INPUTS[kind], copy_for_pass(inner, epoch, rng, shared))
+    for name, value in vars(node).items():
+        if name == field and field.endswith("s"):
+            value = [copy_for_pass(part, epoch, rng, shared) for part in value]
+        elif name == field:
+            value = copy_for_pass(value, epoch, rng, shared)
+        setattr(twin, name, value.copy() if isinstance(value, deque) else value)
 
     drawn, seed = rng.getrandbits(31), getattr(node, "seed", 0)
     if seed is None or (shared and isinstance(seed, str)):
@@ -142,6 +145,12 @@ def copy_for_pass(node: Any, epoch: int, rng: random.Random, shared: bool) -> An
 def _kind(node: Any) -> str:
     """The name of one of lhotse's own classes. A user's subclass may do anything."""
     return type(node).__name__ if type(node).__module__.startswith("lhotse.") else ""
+
+
+def _input_field(node: Any) -> str:
+    """The attribute that holds a known link's input, or its inputs. lhotse 2 renames them."""
+    fields = ("iterator", "iterators", "source", "sources") if _kind(node) in _LINKS else ()
+    return next((field for field in fields if field in vars(node)), "")
 
 
 def _is_path(path: Any) -> bool:

@@ -135,7 +135,8 @@ def _loader_is_filling_its_queue() -> bool:
     lead over the training loop. If torch renames the methods, prefetched batches count as
     consumed, as they do in lhotse.
     """
-    frame, callers = inspect.currentframe(), []
+    frame = inspect.currentframe()
+    callers: list[str] = []
     while frame is not None and len(callers) < 6:
         callers.append(frame.f_code.co_name)
         frame = frame.f_back

@@ -15,8 +15,11 @@ from ..err import InputError
 class ManifestReader:
     """Stands in for lhotse's ``LazyManifestIterator`` in the sampler's copy of a chain."""
 
-    def __init__(self, path: Any) -> None:
-        self.path = path
+    def __init__(self, original: Any) -> None:
+        self.path, self._original = original.path, original
+
+    def __len__(self) -> int:
+        return len(self._original)
 
     def __iter__(self) -> Iterator[Any]:
         number = 0

@@ -48,7 +48,7 @@ def plan_buckets(
     edges = packer.edges()
 
     skipped = {}
-    lone = _lone_batches(packer, edges) if drop_last else []
+    lone = _lone_batches(packer, edges) if drop_last else as_spans([0])
     if len(lone):
         gone = Plan(np.arange(len(order)), lone).cuts_in(lone)
         kept = np.delete(order, gone)

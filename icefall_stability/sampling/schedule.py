@@ -176,7 +176,7 @@ class Schedule:
             fate = "far over the usual duration, so they are kept from the shorter cuts"
         if durations.max() > limit:
             self._warned = True
-            longest = index.rows(durations.argmax(keepdims=True))[0][0]
+            longest = index.rows(np.array([durations.argmax()]))[0][0]
             logger.warning(
                 f"Sampler: {np.count_nonzero(durations > limit):,} cut(s) are longer than"
                 f" {limit:.4g} s, which is {fate}. The longest is {longest.id!r}, at"
