@@ -8,6 +8,8 @@ import pickle
 import sys
 import tempfile
 import threading
+import time
+import uuid
 from pathlib import Path
 from typing import Any, Callable
 
@@ -82,9 +84,28 @@ def _join_torchrun(work: Callable[[], None], processes: int | None) -> None:
         )
     take_resources(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     store, this_rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
-    attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    _run_in_group(work, attempt, this_rank, size)
+    attempt = _name_this_attempt(store, this_rank, size)
+    _run_in_group(work, dist.PrefixStore(attempt, store), this_rank, size)
+
+
+def _name_this_attempt(store: Any, this_rank: int, size: int) -> str:
+    """A new name that all living ranks share.
+
+    torchrun's store outlives a restart, with the addresses of the dead workers in it, and its
+    own count of restarts can differ between machines. So each rank asks under a name of its
+    own, and rank 0 answers whatever it finds until all have confirmed.
+    """
+    name = uuid.uuid4().hex
+    if this_rank:
+        store.set(f"asks/{this_rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.add(f"confirmed/{name}", 1)
+        return name
+    while store.add(f"confirmed/{name}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 def _spawn(work: Callable[[], None], processes: int, folder: Path) -> None:

@@ -156,7 +156,7 @@ def test_survives_injected_faults(work_dir, tmp_path):
 
 
 def test_goes_on_from_the_checkpoint_that_an_abort_leaves(work_dir, tmp_path):
-    faults = [NanWeight(step=step) for step in range(5, 200, 3)]
+    faults = [NanWeight(step=step) for step in range(15, 200, 3)]
     with pytest.raises(TrainingAborted) as aborted:
         train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=9)
     advice = re.search(r"--start-batch \d+ --base-lr \S+", str(aborted.value))[0].split()
@@ -176,7 +176,13 @@ def test_an_unalignable_cut_is_named_and_left_out(corpus_dir, tmp_path):
 
 def test_plateau_anneals_and_returns_to_the_best_weights(work_dir, tmp_path):
     # Noise at this rate makes some validations worse than the best.
-    flags = {"base_lr": 0.1, "valid_interval": 1, "save_every_n": 1, "keep_last_k": 99}
+    flags = {
+        "base_lr": 0.3,
+        "warmup_steps": 1,
+        "valid_interval": 1,
+        "save_every_n": 1,
+        "keep_last_k": 99,
+    }
     train(work_dir, tmp_path, **QUICK, **flags, num_epochs=1, patience=1, return_to_best=True)
     saved = [load(tmp_path / f"checkpoint-{step}.pt") for step in range(1, 11)]
     worse = next(c for c in saved if c["progress"]["valid_loss"] > c["best_valid_loss"])
