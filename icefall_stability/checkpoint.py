@@ -20,6 +20,7 @@ from .err import InputError, StabilityError, check_version
 from .peek import peek
 
 VERSION = 1
+PARTS = ("model", "optimizer", "scheduler", "grad_scaler", "sampler", "model_avg")
 NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
 
 
@@ -146,15 +147,9 @@ def collect(
     sampler: Any,
 ) -> dict[str, Any]:
     """A checkpoint's content, in icefall's layout. Its tensors alias the live ones."""
-    parts = {
-        "model": unwrap(model),
-        "optimizer": optimizer,
-        "scheduler": scheduler,
-        "grad_scaler": scaler,
-        "sampler": sampler,
-    }
-    if model_avg is not None:
-        parts["model_avg"] = model_avg
+    parts = dict(zip(PARTS, (unwrap(model), optimizer, scheduler, scaler, sampler, model_avg)))
+    if model_avg is None:
+        del parts["model_avg"]
     clash = sorted(set(parts).intersection(params or ()))
     if clash:
         raise InputError(f"params has {clash}, which a checkpoint needs for itself; rename them.")

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +13,13 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" el
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.match(r"test/(guard|sampling|test_helpers|test_checkpoint)", item.nodeid):
+            item.add_marker("library")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..checkpoint import collect
+from ..checkpoint import PARTS, collect
 from ..err import TrainingAborted
 from ..lr.backoff import LADDER_FLOOR, lowered, on_ladder
 from . import plan, report
@@ -64,9 +64,9 @@ class Recovery:
         state.snapshots = tuple(plan.thinned(taken, good_until, run.config.max_snapshots))
 
         def write() -> str | None:
-            params = {k: v for k, v in run.params.items() if isinstance(v, _PLAIN)}
-            for key in ("model", "model_avg", "optimizer", "scheduler", "grad_scaler", "sampler"):
-                params.pop(key, None)
+            params: dict[str, Any] = {
+                k: v for k, v in run.params.items() if isinstance(v, _PLAIN) and k not in PARTS
+            }
             params["batch_idx_train"] = state.progress.step
             params["stability"] = run.publish()
             files = run.store.exp_dir.glob("*.pt")

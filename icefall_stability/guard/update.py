@@ -40,7 +40,7 @@ class Updater:
         """List the optimizer's parameters in the model's order; groups may be added later."""
         groups = self._optimizer.param_groups
         if sum(len(group["params"]) for group in groups) != len(self.parameters):
-            order = {p: at for at, p in enumerate(self._model.parameters())}
+            order: dict[Tensor, int] = {p: at for at, p in enumerate(self._model.parameters())}
             trained = (p for group in groups for p in group["params"])
             self.parameters = sorted(trained, key=lambda p: order.get(p, len(order)))
 

@@ -64,7 +64,9 @@ def test_one_read_a_step(rig, fp16, monkeypatch):
     for name in ("item", "tolist", "__float__", "__bool__", "cpu"):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda t, real=real: reads.append(1) or real(t))
-    assert run.step(batch, lambda model, part: model(part["inputs"]).float().square().mean()).applied
+    assert run.step(
+        batch, lambda model, part: model(part["inputs"]).float().square().mean()
+    ).applied
     assert len(reads) == 1
 
 

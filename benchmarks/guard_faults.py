@@ -1,0 +1,64 @@
+"""Each fault, once, in the stock loop and under the guard: survival, steps lost, final loss."""
+
+import math
+
+import torch
+
+from icefall_stability import testing
+
+from .an4 import Setup, Training, arguments, side_by_side
+
+AT = 80
+SETUP = Setup(channels=4, hidden=48, lr=5e-3, batch=8, epochs=2, augment=False)
+
+
+class Unalignable(testing.Fault):
+    def apply(self, batch, loss_fn):
+        batch["supervisions"]["text"][0] *= 50
+        return batch, loss_fn
+
+
+class HugeInput(testing.Fault):
+    def apply(self, batch, loss_fn):
+        batch["inputs"][0, 0, 0] = torch.inf
+        return batch, loss_fn
+
+
+FAULTS = {
+    "none": testing.Fault(AT),
+    "NaN features in one cut": testing.NanInput(AT),
+    "infinite features in one cut": HugeInput(AT),
+    "more tokens than frames": Unalignable(AT),
+    "the loss raises on one cut": testing.LossError(AT),
+    "out of memory in forward": testing.OutOfMemory(AT),
+    "out of memory in backward": testing.OutOfMemory(AT, in_backward=True),
+    "gradient spike": testing.GradientSpike(AT),
+    "NaN weight": testing.NanWeight(AT),
+}
+
+
+def train(speech, name, guarded):
+    run = Training(speech, SETUP, guarded)
+    for step, (_, _, batch) in enumerate(run.batches(), start=1):
+        try:
+            run.step(*testing.inject([FAULTS[name]], step, batch, run.loss))
+        except (RuntimeError, AssertionError):
+            return "crashes | | "
+        if run.is_dead():
+            return "trains on as NaN | | "
+    updates = max(int(state["step"]) for state in run.optimizer.state.values())
+    loss = run.score("dev")[0]
+    return f"{'survives' if math.isfinite(loss) else 'NaN'} | {step - updates} | {loss:.3f}"
+
+
+def main():
+    args = arguments(__doc__)
+    cases = [(name, guarded) for name in FAULTS for guarded in (False, True)]
+    results = side_by_side(train, cases, args)
+    print("| Fault | Stock | Steps lost | Dev loss | Guarded | Steps lost | Dev loss |")
+    for name in FAULTS:
+        print(f"| {name} | {next(results)} | {next(results)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
