@@ -85,7 +85,8 @@ def _range(points: list[tuple[int, float]], first: int, last: int) -> tuple[floa
     later = [value for step, value in points if step > first + (last - first) / 5] or values
     low, high = min(values), max(values)
     if min(later) > 0:
-        high = min(high, 1.6 * max(later))
+        most = sorted(values)[int(0.98 * len(values))]
+        high = min(high, max(1.6 * max(later), most if most < 4 * max(later) else 0.0))
     if high - low <= 1e-9 * abs(high):
         return low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
     return low, high

@@ -87,11 +87,7 @@ def diagnose(run: Run) -> Diagnosis:
     abort = read_abort(timeline)
     if abort:
         findings[0] = replace(findings[0], advice=abort.advice or findings[0].advice)
-        if abort.checkpoint:
-            named = (
-                c for c in checkpoints if file_name(c.path) == file_name(abort.checkpoint or "")
-            )
-            checkpoint = next(named, Checkpoint(abort.checkpoint, 0))
+        checkpoint = _named(abort.checkpoint, checkpoints) if abort.checkpoint else None
 
     flags = []
     if status in (FAILED, DEGRADING):
@@ -104,6 +100,12 @@ def diagnose(run: Run) -> Diagnosis:
         message = "There are too few batch lines to judge by. The run may still be starting."
         findings.append(Finding("too_little", NOTE, message))
     return Diagnosis(run, status, findings, onset, checkpoint, flags)
+
+
+def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
+    """The file at hand, since the exp dir may have moved; or else the path as it was logged."""
+    same = (c for c in checkpoints if file_name(c.path) == file_name(path))
+    return next(same, Checkpoint(path, 0))
 
 
 def _findings(timeline: Timeline) -> list[Finding]:

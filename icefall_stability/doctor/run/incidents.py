@@ -85,11 +85,14 @@ def read_abort(timeline: Timeline) -> Abort | None:
     aborts = [event.value for event in timeline.incidents if event.value["kind"] == "abort"]
     if not aborts or "aborted" not in timeline.last.errors:
         return None
-    account, _, way_on = str(aborts[-1]["message"]).partition("Last good checkpoint: ")
+    account, whole, way_on = str(aborts[-1]["message"]).partition("Last good checkpoint: ")
+    if not whole:
+        return None
     checkpoint = re.match(r".*checkpoint-\d+\.pt", way_on)
     rate = re.search(r"^To go on: .*-lr (\d+\.?\d*(?:e-\d+)?)$", way_on, re.MULTILINE)
+    said = [line for line in account.splitlines()[1:] if line[:1].strip()]
     return Abort(
-        " ".join(line for line in account.splitlines()[1:] if not line.startswith(" ")),
+        " ".join(line.removesuffix(" The latest:").rstrip(".") + "." for line in said),
         checkpoint[0] if checkpoint else None,
         float(rate[1]) if rate else None,
     )
@@ -102,13 +105,14 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
 
     if rollbacks := by_kind["rollback"]:
         first, last = rollbacks[0].value, rollbacks[-1].value
-        message = f"The guard rolled back {count(len(rollbacks), 'time')}"
+        message = f"The guard made {count(len(rollbacks), 'rollback')}"
         advice = ""
         if first.get("base_lr_before") and last.get("base_lr"):
             message += (
                 f" and lowered base_lr from {first['base_lr_before']:g} to {last['base_lr']:g}"
             )
-            advice = f"Begin the next run like this one at a rate of {last['base_lr']:g}."
+            if not timeline.last.errors:
+                advice = f"Begin the next run like this one at a rate of {last['base_lr']:g}."
         yield Finding("rollback", WARNING, message + ".", advice, (rollbacks[-1].line,))
 
     if quarantines := by_kind["quarantine"]:
@@ -118,7 +122,7 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
             message = f"The guard quarantined {count(len(cuts), 'cut')}: {named}"
             yield Finding("quarantine", WARNING, message, f"{CHECK_DATA}.", (quarantines[0].line,))
         elif not any("cuts" in event.value for event in quarantines):
-            message = f"The guard quarantined cuts {count(len(quarantines), 'time')}."
+            message = f"The guard quarantined cuts in {count(len(quarantines), 'step')}."
             yield Finding("quarantine", WARNING, message, f"{CHECK_DATA}.", (quarantines[0].line,))
 
     for event in by_kind["drift"][-1:]:

@@ -7,9 +7,9 @@ import re
 from typing import Any, NamedTuple
 
 _NUMBER = r"(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
-_TERM = re.compile(rf"(\w*loss)={_NUMBER}(?=[,\s\]]|$)")
+_TERM = re.compile(rf"\b(\w*loss)={_NUMBER}(?=[,\s\]]|$)")
 _BATCH = re.compile(r"Epoch\s*(\d{1,9}),\s*batch\s*(\d{1,12}),")
-_BRACKETS = re.compile(r"(\w*)loss\[([^\]]*)\]")
+_BRACKETS = re.compile(r"\b(\w*)loss\[([^\]]*)\]")
 _OLD_BATCH = re.compile(rf"batch\s*avg\s*loss:?\s*{_NUMBER},.*?total\s*avg\s*loss:?\s*{_NUMBER},")
 _VALIDATION = re.compile(r"Epoch\s*\d+,\s*valid")
 _OLD_VALIDATION = re.compile(rf"valid\s*loss:?\s*{_NUMBER},")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from html import escape
 from importlib import resources
@@ -52,9 +53,13 @@ def _finding(finding: Finding, diagnosis: Diagnosis) -> str:
         f'<div class="finding {finding.severity}">'
         f"<p><b>{finding.kind.replace('_', ' ')}</b> {escape(finding.message)}</p>"
         + (f"<pre>{escape(quotes)}</pre>" if quotes else "")
-        + (f'<p class="advice">{escape(finding.advice)}</p>' if finding.advice else "")
+        + (f'<p class="advice">{_with_code(finding.advice)}</p>' if finding.advice else "")
         + "</div>"
     )
+
+
+def _with_code(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
 def _marks(diagnosis: Diagnosis) -> list[Mark]:

@@ -46,9 +46,9 @@ class LogReader:
 
     def _read_message(self, record: Record) -> None:
         self.recognised = True
-        text = record.joined()
+        text = record.joined()[:50_000]
         message = text[record.start :]
-        line = Line(self._file, record.number, text[:_QUOTED])
+        line = Line(self._file, record.number, text[:_QUOTED].rstrip())
         if message.startswith("Training started"):
             self._training = True
             early = self._open.get(record.rank)
@@ -104,6 +104,8 @@ class LogReader:
 
     def _note_error(self, start: Start, text: str, line: Line) -> None:
         kind = crash_kind(text)
+        if kind == "crash" and start.small_scales and start.small_scales[-1].value < 1e-5:
+            kind = "scale_collapse"  # the log file shows only the bad model being saved
         if kind is not None:
             after_the_end = start.finished and kind in VAGUE
             (start.survived if after_the_end else start.errors).setdefault(kind, line)
@@ -155,13 +157,15 @@ class LogReader:
     def _thin(self) -> None:
         """Halve what is kept, taking from the longest lists and from ranks above 0 first."""
         self.thinned = True
+        newest = next((start for start in reversed(self.starts) if not start.rank), None)
         longest = _MOST_LINES
         while self._kept > _MOST_LINES // 2 and longest > 1:
             longest //= 2
             self._kept = 0
             for start in self.starts:
+                size = longest // 8 if start.rank else longest
                 for items in start.lists():
-                    _thin(items, max(1, longest // 8 if start.rank else longest))
+                    _thin(items, max(size, _MOST_LINES // 30 if start is newest else 1))
                     self._kept += len(items)
 
 

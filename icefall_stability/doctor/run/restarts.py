@@ -32,7 +32,7 @@ def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
     crashes = [crash_finding(launch.errors) for launch in timeline.launches[:-1]]
     failures = [crash for crash in crashes if crash and crash.severity == FAILED]
     if failures:
-        kinds = ", ".join(dict.fromkeys(crash.kind.replace("_", " ") for crash in failures))
+        kinds = ", ".join(dict.fromkeys(crash.kind for crash in failures))
         message = f"{count(len(failures), 'earlier start')} failed ({kinds})."
         yield Finding("earlier_failure", NOTE, message, "", failures[-1].evidence)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -120,6 +121,7 @@ def _append(timeline: Timeline, launch: Start) -> None:
         shift = timeline.points[-1].step if timeline.points else 0
     steps = [point.step for point in launch.points] + [launch.step + launch.interval]
     launch.saves = [_place_save(save, shift, steps) for save in launch.saves]
+    launch.incidents = list(_place_incidents(launch.incidents, shift, steps))
     for kept, items in zip(timeline.lists(), launch.lists()):
         if items:
             lowest = kept[-1].step if kept else 0
@@ -183,9 +185,23 @@ def checkpoint_step(path: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _following(event: Event, steps: list[int]) -> int:
+    return steps[min(bisect_right(steps, event.step), len(steps) - 1)]
+
+
+def _place_incidents(incidents: list[Event], shift: int, steps: list[int]) -> Iterator[Event]:
+    """The guard counts steps from 1, and its count goes back with each rollback."""
+    offset = -1 - shift
+    for event in incidents:
+        said = event.value["step"]
+        step = min(said + offset, _following(event, steps) - 1)
+        yield event._replace(step=max(step, event.step))
+        offset += said - event.value.get("to_step", said)
+
+
 def _place_save(save: Event, shift: int, steps: list[int]) -> Event:
     """A save lies between the line before it and the next one."""
-    following = steps[min(bisect_right(steps, save.step), len(steps) - 1)]
+    following = _following(save, steps)
     step = checkpoint_step(save.value)
     if step is None:
         return save._replace(step=following)

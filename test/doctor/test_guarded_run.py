@@ -1,0 +1,74 @@
+"""The doctor on what the real guard writes."""
+
+import logging
+
+import pytest
+import torch
+
+from icefall_stability import Guard, TrainingAborted, save_checkpoint
+from icefall_stability.testing import NanInput, NanWeight, inject
+
+from ..guard.rig import Net, ctc, make_batch
+from .logs import kinds
+
+
+@pytest.fixture
+def train(tmp_path, caplog):
+    def run(faults):
+        caplog.set_level(logging.INFO)
+        caplog.handler.setFormatter(
+            logging.Formatter("%(asctime)s %(levelname)s [%(filename)s:%(lineno)d] %(message)s")
+        )
+        torch.manual_seed(0)
+        model, params = Net(), {"base_lr": 0.01, "batch_idx_train": 0, "log_interval": 5}
+        optimizer = torch.optim.Adam(model.parameters(), params["base_lr"])
+        logging.info("Training started")
+        logging.info(params)
+        guard = Guard(model, optimizer, exp_dir=tmp_path, params=params)
+        try:
+            for n in range(130):
+                params["batch_idx_train"] += 1
+                step = guard.step(*inject(faults, n, make_batch(n), ctc))
+                if n % 5 == 0 and step.applied:
+                    loss = f"loss[loss={step.loss:.4g}, ]"
+                    logging.info(f"Epoch 1, batch {n}, {loss}, tot_{loss}, lr: {guard.base_lr:.2e}")
+                if n % 20 == 19:
+                    name = f"checkpoint-{params['batch_idx_train']}.pt"
+                    save_checkpoint(tmp_path / name, model, params=params, optimizer=optimizer)
+            logging.info("Done!")
+        finally:
+            (tmp_path / "log").mkdir()
+            (tmp_path / "log" / "log-train").write_text(caplog.text)
+
+    return run
+
+
+def test_recovery(train, doctor, tmp_path):
+    train([NanInput(step=10), NanWeight(step=85)])
+    for source in (tmp_path, tmp_path / "log" / "log-train"):
+        report = doctor(source)
+        assert report["status"] == "healthy"
+        assert {"rollback", "quarantine"} <= set(kinds(report))
+        assert "base_lr from 0.01 to 0.00" in report["findings"][0]["message"]
+        assert torch.load(report["last_good_checkpoint"], weights_only=False)["model"]
+
+
+def test_abort_goes_by_the_guards_report(train, doctor, tmp_path):
+    with pytest.raises(TrainingAborted) as stopped:
+        train([NanWeight(step=n) for n in range(70, 130)])
+    for source in (tmp_path, tmp_path / "log" / "log-train"):
+        report = doctor(source)
+        assert (report["status"], kinds(report)[0]) == ("failed", "aborted")
+        assert "not the cause" in report["findings"][0]["advice"]
+        assert report["flags"][-2] == "--base-lr"
+        assert " ".join(report["flags"]) + "\n" in str(stopped.value)
+
+
+def test_abort_on_bad_data_keeps_the_rate(train, doctor, tmp_path):
+    cuts = [(n, f"{n}-{row}") for n in range(45, 130) for row in range(3)]
+    with pytest.raises(TrainingAborted) as stopped:
+        train([NanInput(step=n, cut_id=cut_id) for n, cut_id in cuts])
+    for source in (tmp_path, tmp_path / "log" / "log-train"):
+        report = doctor(source)
+        assert report["last_good_checkpoint"] == stopped.value.last_good_checkpoint
+        assert report["flags"][::2] == ["--start-batch"]
