@@ -29,7 +29,7 @@ class Forward:
     @property
     def autocast(self) -> ast.Call | None:
         """The context around it, if that is one autocast and nothing else."""
-        items = getattr(self.statement, "items", ())
+        items = getattr(self.statement, "items", [])
         if len(items) == 1 and callee(items[0].context_expr).endswith("autocast"):
             return items[0].context_expr
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from functools import partial
 from typing import Any
 
 import libcst as cst
@@ -69,7 +70,7 @@ def add_guard(attempt: Attempt) -> None:
     if step.clip_norm is not None:
         attempt.did(f"the guard clips at {text(step.clip_norm)}, as the script did")
     _wrap_loader(attempt, step, guard)
-    _decorate_scan(attempt, step)
+    _decorate_scan(attempt, setup)
     _check_loss(attempt, step)
     attempt.commit()
     _survive_rejection(attempt.script, step)
@@ -201,29 +202,31 @@ def _check_loss(attempt: Attempt, step: Step) -> None:
         )
 
 
-def _decorate_scan(attempt: Attempt, step: Step) -> None:
+def _decorate_scan(attempt: Attempt, setup: Setup) -> None:
     script = attempt.script
     for scan in script.tree.body:
         if not (isinstance(scan, ast.FunctionDef) and calls(scan, "find_pessimistic_batches")):
             continue
-        if not calls(scan, "backward") or scan is step.function or scan.name == "run":
+        if not calls(scan, "backward") or scan is setup.function:
             continue
         gives_result = any(node.value for node in find(scan, ast.Return))
         if {"model", "optimizer"} <= set(parameters(scan)) and not gives_result:
             code = "guarded_scan(updates=True)" if calls(scan, "step") else "guarded_scan()"
-            mark = cst.Decorator(cst.parse_expression(code))
-            script.edit(
-                scan, lambda old, mark=mark: old.with_changes(decorators=[*old.decorators, mark])
-            )  # type: ignore[misc]
+            script.edit(scan, partial(_decorated, code=code))
             attempt.did(f"a bad cut in {scan.name}() is left for the guard to name")
         else:
             attempt.note(f"{scan.name}() runs unguarded: a bad cut there still ends the run.")
 
 
+def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
+    mark = cst.Decorator(cst.parse_expression(code))
+    return function.with_changes(decorators=[*function.decorators, mark])
+
+
 def _survive_rejection(script: Script, step: Step) -> None:
     """What follows the step must work when no batch has counted, and no loss was ever scaled."""
     function = next(f for f in script.functions if f.name == step.function.name)
-    protect_divisions(script, function, step.forward.info)
+    protect_divisions(script, function, step.forward.info, "batch_size")
     for call in calls(function, "item"):
         if read := READS_SCALE.fullmatch(text(call)):
-            script.edit(call, lambda _, name=read[1]: cst.parse_expression(f"{name}.get_scale()"))  # type: ignore[misc]
+            script.swap(call, f"{read[1]}.get_scale()")

@@ -65,13 +65,13 @@ def add_helpers(attempt: Attempt) -> None:
     script = attempt.script
     attempt.present = bool(ours(script) & {"check_grad_scale", ERROR_HELPER})
     for node in script.nodes:
-        read = assigned(node) and READS_SCALE.fullmatch(text(node.value or node))  # type: ignore[attr-defined]
+        read = assigned(node) and READS_SCALE.fullmatch(text(node.value or node))
         function = read and script.enclosing(node, ast.FunctionDef)
         if not read or not function:
             continue
         siblings = script.block(node)
-        block = _Block(assigned(node), read[1], [node])  # type: ignore[list-item]
-        for other in siblings[siblings.index(node) + 1 :]:  # type: ignore[arg-type]
+        block = _Block(assigned(node), read[1], [node])
+        for other in siblings[siblings.index(node) + 1 :]:
             if not (isinstance(other, ast.If) and block.scale in names(other.test)):
                 break
             block.statements.append(other)
@@ -220,5 +220,5 @@ def _swap_error(attempt: Attempt, function: ast.FunctionDef, block: _Block) -> N
     for node in (s for branch in block.statements for s in find(branch, ast.stmt)):
         if _is_error(node):
             code = call_code(ERROR_HELPER, [block.scale, *_params(function)], node.col_offset)
-            attempt.script.edit(node, lambda _, code=code: statement(code).body[0])  # type: ignore[misc]
+            attempt.script.swap(node, code)
             attempt.did("the error for a collapsed scale gives advice for this run")

@@ -65,7 +65,7 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
             additions.append(statement(_import_code(home, wanted)))
             continue
         code = _import_code(home, wanted | {alias.name for alias in line.names})
-        after.edit(line, lambda _, code=code: statement(code).body[0])  # type: ignore[misc]
+        after.swap(line, code)
     for node in header:
         if isinstance(node, ast.ImportFrom) and node.module != PACKAGE:
             _prune(after, node, stale)

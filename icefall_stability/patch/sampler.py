@@ -142,5 +142,7 @@ def _allow_empty_epoch(attempt: Attempt) -> None:
         if "train_dl" in names(function) and protect_divisions(script, function):
             attempt.did("an epoch with no batches left after a resume ends cleanly")
     attempt.present |= any(
-        isinstance(node, ast.IfExp) and text(node.orelse) == "float('inf')" for node in script.nodes
+        re.fullmatch(r".* / (.*) if \1 else float\('inf'\)", text(node))
+        for node in script.nodes
+        if isinstance(node, ast.IfExp)
     )

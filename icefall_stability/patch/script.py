@@ -15,7 +15,7 @@ from .syntax import Unfit, quote, text
 _Edit = Callable[[Any], Any]
 _STATEMENTS = (cst.BaseSmallStatement, cst.BaseCompoundStatement)
 _BLOCK_FIELDS = ("body", "handlers", "orelse", "finalbody", "cases")
-_EXPRESSIONS = {ast.Call: cst.Call, ast.BinOp: cst.BinaryOperation, ast.Name: cst.Name}
+_EXPRESSIONS = {ast.Call: cst.Call, ast.BinOp: cst.BinaryOperation}
 
 
 class Script:
@@ -42,6 +42,7 @@ class Script:
         self._edits: dict[Any, list[_Edit]] = defaultdict(list)
         self._before: dict[Any, list[Any]] = defaultdict(list)
         self._instead: dict[Any, list[Any]] = {}
+        self._sought: set[tuple[ast.stmt, str]] = set()
 
     def edited(self) -> Script:
         """A new script with the collected edits; this one, if there are none."""
@@ -88,11 +89,15 @@ class Script:
         self._before[self.concrete(statement)].extend(new)
 
     def edit(self, node: ast.AST, change: _Edit) -> None:
-        """Pass the libcst form of a statement, call, name or operation through ``change``."""
+        """Pass the libcst form of a statement, a call or an operation through ``change``."""
         if isinstance(node, ast.stmt):
             self._edits[self._twins[node][0]].append(change)
             return
         kind, wanted = _EXPRESSIONS[type(node)], text(node)
+        home = self.enclosing(node, ast.stmt)
+        if (home, wanted) in self._sought:  # one edit covers all like expressions of a statement
+            return
+        self._sought.add((home, wanted))
 
         def visit(part: Any) -> Any:
             if isinstance(part, cst.BaseSuite):
@@ -101,16 +106,22 @@ class Script:
                 return change(part)
             return _map_fields(part, visit)
 
-        self.edit(self.enclosing(node, ast.stmt), visit)
+        self.edit(home, visit)
 
-    def comments(self, statements: Sequence[ast.stmt], keep: Any = None) -> list[cst.EmptyLine]:
-        """All comments in and above these statements, but for those within the node ``keep``."""
+    def swap(self, node: ast.AST, code: str) -> None:
+        """Put other code in place of an expression or a simple statement."""
+        line: Any = cst.parse_statement(code)
+        new = line.body[0] if isinstance(node, ast.stmt) else line.body[0].value
+        self.edit(node, lambda _: new)
+
+    def comments(self, statements: Sequence[ast.stmt]) -> list[cst.EmptyLine]:
+        """All comments in and above these statements."""
         found: list[cst.EmptyLine] = []
 
         def visit(part: Any) -> Any:
             if isinstance(part, cst.Comment):
                 found.append(cst.EmptyLine(comment=part))
-            elif part is not keep:
+            else:
                 for child in part.children:
                     visit(child)
 

@@ -25,10 +25,11 @@ def protect_divisions(script: Script, function: ast.FunctionDef, *also: str) -> 
     totals, changed = {*trackers(function), *also}, False
     for division in find(function, ast.BinOp):
         count = division.right
-        if not (isinstance(division.op, ast.Div) and isinstance(count, ast.Subscript)):
+        holder = count.value if isinstance(count, ast.Subscript) else count
+        if not isinstance(division.op, ast.Div) or text(holder) not in totals:
             continue
         tests = [up.test for up in script.ancestors(division) if hasattr(up, "test")]
-        if text(count.value) not in totals or any(text(count) in text(test) for test in tests):
+        if any(text(count) in text(test) for test in tests):
             continue
         script.edit(division, _protector(script, division))
         changed = True

@@ -86,8 +86,7 @@ def _rewrite(attempt: Attempt, name: str, have_guard: Collection[str], guard: st
     definition = loss_function(script, forward, loss_fn, keep_context=True, above=above)
     script.replace(loop, definition, statement(code, [BLANK, *comments]))
     for call in reduces:
-        new = cst.parse_expression(f"reduce_metrics({total}, {forward.model})")
-        script.edit(call, lambda _, new=new: new)  # type: ignore[misc]
+        script.swap(call, f"reduce_metrics({total}, {forward.model})")
     protect_divisions(script, function)
     pass_down(script, function, sites, guard)
 

@@ -92,7 +92,7 @@ class Setup:
             if len(self.calls) > 1 or self.function is None:
                 raise Unfit(f"{step.function.name}() is not called once, from a function")
             given = dict(zip(parameters(step.function), inner.args))
-            given.update({keyword.arg: keyword.value for keyword in inner.keywords})
+            given.update({keyword.arg or "": keyword.value for keyword in inner.keywords})
             self._given = {name: text(value) for name, value in given.items()}
         chain = [inner, *script.ancestors(inner)]
         chain = [up for up in chain[: chain.index(self.function)] if isinstance(up, ast.stmt)]

@@ -102,6 +102,7 @@ class Recipe:
         _edit(folder / "icefall/dist.py", '"nccl"', '"gloo"')
         _edit(folder / "icefall/dist.py", "torch.cuda.set_device(rank)", "pass")
         _edit(folder / name / "train.py", "device_ids=[rank], ", "")
+        _edit(folder / name / "asr_datamodule.py", "num_workers=2,", "num_workers=0,")
         line = '    feature = batch["inputs"]\n'
         _edit(folder / name / "train.py", line, _RECORD + line)
 

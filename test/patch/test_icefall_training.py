@@ -50,14 +50,15 @@ def test_a_bad_cut_is_named_and_the_run_resumes_and_decodes(recipes, data, ranks
     assert "SEEN" in done.stderr or "inf" in done.stderr, done.stderr[-3000:]
     assert not stock.is_finite(exp)
 
-    patched.train(exp, "dirty", ranks, "--num-workers 2")
+    workers = "--num-workers 2" if ranks == 1 else ""  # under mp.spawn each takes seconds to start
+    patched.train(exp, "dirty", ranks, workers)
     named = {(i["kind"], cut) for i in patched.incidents(exp) for cut in i.get("cuts", ())}
     assert named == {("quarantine", spoilt["train"]), ("bad_validation_cut", spoilt["dev"])}
     assert patched.is_finite(exp) and math.isfinite(patched.load(exp)["best_valid_loss"])
     whole, before = patched.cuts_seen(exp), patched.load(exp)
 
     lower = before["base_lr"] / 2
-    patched.train(exp, "dirty", ranks, f"--num-workers 2 --start-batch 5 --base-lr {lower}")
+    patched.train(exp, "dirty", ranks, f"{workers} --start-batch 5 --base-lr {lower}")
     rest = {key: cuts - {spoilt["train"]} for key, cuts in whole.items() if key[0] > 5}
     assert patched.cuts_seen(exp) == rest and len(rest) >= 5 * ranks
     rates = [c["optimizer"]["param_groups"][0]["lr"] for c in (before, patched.load(exp))]

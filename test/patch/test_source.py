@@ -296,3 +296,10 @@ def test_what_the_guard_cannot_know_is_pointed_out(change, note):
     (said,) = result.levels["guard"].notes
     assert note in said and "guard.step(" in result.code
     assert ("guard.batches(" in result.code) == ("empty batch" not in note)
+
+
+def test_a_log_line_survives_a_batch_with_no_cuts():
+    line = "print(loss_info['loss'] / batch_size, loss_info['loss'] / batch_size)"
+    code = patch_source(varied(after(ZERO, line)), ["guard"]).code
+    safe = """(loss_info['loss'] / batch_size if batch_size else float("inf"))"""
+    assert f"print({safe}, {safe})" in code

@@ -4,6 +4,7 @@ import logging
 import math
 import runpy
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -37,6 +38,16 @@ DRAWS_BATCHES = varied(
         "            batch = next(batches)\n        except StopIteration:\n            break\n"
         "        batch_idx += 1\n",
     )
+)
+_EPOCH = between("    model.train()\n", "\n\ndef scan_pessimistic")
+ONE_FUNCTION = varied(
+    (between("def train_one_epoch", "def scan_pessimistic"), ""),
+    (
+        TRAIN[
+            TRAIN.index("        train_one_epoch(") : TRAIN.index("\n        save_checkpoint(\n")
+        ],
+        textwrap.indent(_EPOCH.replace("=world_size", "=1"), "    "),
+    ),
 )
 SKIPS_ON_RESUME = varied(
     (
@@ -115,8 +126,8 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "train, fp16",
-    [(TRAIN, 0), (TRAIN, 1), (PLAIN_STEP, 0), (DRAWS_BATCHES, 0)],
-    ids=["fp32", "fp16", "no scaler, clipping", "while loop"],
+    [(TRAIN, 0), (TRAIN, 1), (PLAIN_STEP, 0), (DRAWS_BATCHES, 0), (ONE_FUNCTION, 0)],
+    ids=["fp32", "fp16", "no scaler, clipping", "while loop", "one function"],
 )
 def test_a_healthy_run_is_unchanged(tmp_path, clean, train, fp16):
     stock = Recipe(tmp_path / "stock", clean, train=train)
@@ -158,7 +169,7 @@ def test_a_rejected_first_step_still_logs_saves_and_validates(tmp_path, clean, c
 
 
 def test_the_script_goes_on_after_a_rollback(tmp_path, clean):
-    fault = "if batch_idx == 2 and params.cur_epoch == 2:\n            model[0].weight.data.fill_(torch.nan)"
+    fault = "if (params.cur_epoch, batch_idx) == (2, 2): model[0].weight.data.fill_(torch.nan)"
     train = varied(("batch_size = len", fault + "\n        batch_size = len"))
     patched = Recipe(tmp_path / "patched", clean, "helpers,sampler,guard", train)
     steps = [step for step, _ in patched.train("--num-epochs", 3)]

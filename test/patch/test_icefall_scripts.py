@@ -1,0 +1,46 @@
+"""Every training script and data module of a real checkout. Nothing is written there."""
+
+import io
+import tokenize
+from collections import Counter
+
+import pytest
+
+from benchmarks.patch import BLOCK, SAMPLER, SCALER, lint, survey
+from icefall_stability.patch.source import patch_source
+
+
+@pytest.fixture(scope="module")
+def rows(icefall_root):
+    return survey(icefall_root)
+
+
+def test_most_scripts_are_edited(rows):
+    blocks = [row for row in rows if row.group == BLOCK]
+    assert sum(row.has("helpers") for row in blocks) >= 80
+    assert sum(row.has("guard") for row in blocks) >= 60
+    assert sum(row.has("guard") for row in rows if row.group == SCALER) >= 30
+    assert all(row.has("sampler") for row in rows if row.group == SAMPLER)
+
+
+def test_every_edit_compiles_with_no_new_lint(rows):
+    pytest.importorskip("ruff")
+    for row in (row for row in rows if row.edited):
+        compile(row.after.code, row.name, "exec")
+        assert not lint(row.after.code) - lint(row.before), row.name
+
+
+def test_no_comment_is_lost(rows):
+    def comments(code):
+        tokens = tokenize.generate_tokens(io.StringIO(code).readline)
+        return Counter(token.string for token in tokens if token.type == tokenize.COMMENT)
+
+    for row in (row for row in rows if row.edited):
+        assert not comments(row.before) - comments(row.after.code), row.name
+
+
+def test_a_second_run_changes_nothing(rows):
+    for row in (row for row in rows if row.edited):
+        again = patch_source(row.after.code)
+        assert again.code == row.after.code, row.name
+        assert any(outcome.present for outcome in again.levels.values()), row.name
