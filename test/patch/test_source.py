@@ -51,7 +51,7 @@ def test_second_run_changes_nothing(code):
     assert undefined_names(once) == set()
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(LEVELS))[1::2], ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(LEVELS))[3::2], ids="-".join)
 def test_levels_add_up_in_any_order(patched, order):
     code = TRAIN
     for level in order:

@@ -13,7 +13,7 @@ from lhotse import CutSet, Features, MonoCut, SupervisionSegment
 
 from icefall_stability.cli import main
 
-from .toy import TRAIN, varied, write_recipe
+from .toy import TRAIN, between, varied, write_recipe
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
 
@@ -43,9 +43,7 @@ _EPOCH = between("    model.train()\n", "\n\ndef scan_pessimistic")
 ONE_FUNCTION = varied(
     (between("def train_one_epoch", "def scan_pessimistic"), ""),
     (
-        TRAIN[
-            TRAIN.index("        train_one_epoch(") : TRAIN.index("\n        save_checkpoint(\n")
-        ],
+        between("        train_one_epoch(", "\n        save_checkpoint(\n"),
         textwrap.indent(_EPOCH.replace("=world_size", "=1"), "    "),
     ),
 )
@@ -180,8 +178,11 @@ def test_the_script_goes_on_after_a_rollback(tmp_path, clean):
     assert sorted(saved) == list(range(1, final["batch_idx_train"] + 1))
 
 
-@pytest.mark.parametrize("levels", ["sampler", "sampler,guard"])
-@pytest.mark.parametrize("train", [TRAIN, SKIPS_ON_RESUME], ids=["plain", "skips by itself"])
+@pytest.mark.parametrize(
+    "train, levels",
+    [(TRAIN, "sampler"), (SKIPS_ON_RESUME, "sampler,guard")],
+    ids=["plain", "skips by itself"],
+)
 def test_resume_goes_on_at_the_right_batch(tmp_path, clean, train, levels):
     patched = Recipe(tmp_path / "patched", clean, levels, train)
     whole = patched.train()

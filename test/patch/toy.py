@@ -16,6 +16,10 @@ def varied(*changes: tuple[str, str], code: str = TRAIN) -> str:
     return code
 
 
+def between(start: str, end: str) -> str:
+    return TRAIN[TRAIN.index(start) : TRAIN.index(end)]
+
+
 def write_recipe(folder: Path, train: str = TRAIN) -> Path:
     folder.mkdir(parents=True)
     (folder / "train.py").write_text(train)
