@@ -92,7 +92,7 @@ def _create(
 
     hours = sum(cut.duration for cut in train) / 3600
     if vocab_size is None:
-        vocab_size = 500 if layout == "librispeech" and hours >= 3 else 0
+        vocab_size = 500 if layout == "librispeech" and hours >= 0.5 else 0
     if speed_perturb is None:
         speed_perturb = source != SYNTHETIC
     corpus = Corpus(work_dir, source, layout, hours, vocab_size, speed_perturb, str(work_dir))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..err import InputError
-from .corpus import SYNTHETIC, Corpus
+from .corpus import Corpus
 
 SIZES = ("tiny", "small", "medium", "large")
 SAMPLERS = ("bucketing", "batch_shuffle", "batch_shuffle_clipped", "instance_shuffle")
@@ -33,14 +33,18 @@ class Settings:
     )
 
     num_epochs: int = _flag(30, "the last epoch to train", least=1, fitted=True)
-    base_lr: float = _flag(0.004, "the peak learning rate", above=0, fitted=True)
+    base_lr: float = _flag(0.003, "the peak learning rate", above=0, fitted=True)
     scheduler: str = _flag(
         "anneal", "eden is for Zipformer", choices=("anneal", "eden"), fitted=True, fixed=True
     )
     warmup_steps: int = _flag(0, "the warm-up in updates", least=0, fitted=True)
     warmup_epochs: float = _flag(0.0, "or in epochs", least=0, fitted=True)
-    lr_power: float = _flag(-0.5, "update u gets base_lr * (u / warm-up) ** this", most=0)
-    patience: int = _flag(0, "anneal after so many validations with no best; 0: never", least=0)
+    lr_power: float = _flag(
+        -0.5, "update u gets base_lr * (u / warm-up) ** this", most=0, fitted=True
+    )
+    patience: int = _flag(
+        0, "anneal after so many validations with no best; 0: never", least=0, fitted=True
+    )
     plateau_factor: float = _flag(0.75, "what that multiplies the rate by", above=0, below=1)
     return_to_best: bool = _flag(False, "also go back to the best weights then")
     clip_norm: float = _flag(0.0, "clip the gradient to this norm; 0: off", least=0)
@@ -54,7 +58,7 @@ class Settings:
     sampler: str = _flag("bucketing", "the others take --batch-size", choices=SAMPLERS, fixed=True)
     max_duration: float = _flag(40.0, "padded seconds in a rank's batch", above=0, fitted=True)
     batch_size: int = _flag(16, "cuts in a rank's batch", least=1)
-    sortagrad: bool = _flag(False, "the first epoch goes from short cuts to long", fitted=True)
+    sortagrad: bool = _flag(True, "the first epoch goes from short cuts to long")
     enable_spec_aug: bool = _flag(True, "SpecAugment")
     enable_musan: bool = _flag(True, "mix in the noise of `prepare --musan-dir`, if any")
     num_workers: int = _flag(0, "loader processes of a rank", least=0, fitted=True)
@@ -88,9 +92,19 @@ class Settings:
 
 
 _DS2_ONLY = ("rnn_type", "conv_channels", "hidden_size", "num_layers", "dropout")
-_DS2_SHAPES = {"tiny": (16, 128, 2), "small": (32, 320, 3), "medium": (32, 800, 5)}
-_DS2_SHAPES["large"] = (32, 1760, 7)
-_DS2_RATES = {"tiny": 4e-3, "small": 2e-3, "medium": 1e-3, "large": 3e-4}
+_DS2_SIZES: dict[Any, dict[str, Any]] = {
+    "tiny": {"conv_channels": 16, "hidden_size": 128, "num_layers": 2, "base_lr": 3e-3},
+    "small": {"conv_channels": 32, "hidden_size": 320, "num_layers": 3, "base_lr": 2e-3},
+    "medium": {"conv_channels": 32, "hidden_size": 800, "num_layers": 5, "base_lr": 1e-3},
+    "large": {"conv_channels": 32, "hidden_size": 1760, "num_layers": 7, "base_lr": 3e-4},
+}
+# For corpora under so many hours: the synthetic one, AN4, Mini LibriSpeech, and the rest.
+_BY_HOURS: dict[float, dict[str, Any]] = {
+    0.5: {"size": "tiny", "num_epochs": 15, "max_duration": 20.0},
+    3: {"size": "tiny", "num_epochs": 20, "max_duration": 25.0, "lr_power": 0.0, "patience": 1},
+    30: {"size": "small", "num_epochs": 30, "max_duration": 200.0},
+    math.inf: {"size": "medium", "num_epochs": 30, "max_duration": 600.0, "dropout": 0.1},
+}
 _RIVALS = (
     ("warmup_steps", "warmup_epochs"),
     ("clip_norm", "clip_running"),
@@ -148,23 +162,15 @@ def resolve(
 
 
 def _fitted(chosen: dict[str, Any], corpus: Corpus, on_gpu: bool) -> dict[str, Any]:
-    step = sum(corpus.hours >= hours for hours in (3, 30))  # AN4; Mini LibriSpeech; 100 h and up
-    size = chosen.get("size", SIZES[step])
-    # A few minutes of speech would otherwise give only a handful of updates an epoch.
-    few_seconds = min(max(round(corpus.hours * 3600 / 50), 20), 40)
-    fitted = {
-        "size": size,
-        "num_epochs": 12 if corpus.source == SYNTHETIC else (20, 30, 30)[step],
-        "max_duration": float((few_seconds, 200, 600)[step]),
-        "warmup_epochs": (1.0, 1.0, 0.5)[step],
-        "sortagrad": chosen.get("sampler", "bucketing") != "bucketing",
-        "num_workers": 2 if on_gpu else 0,
-    }
+    fitted: dict[str, Any] = {"warmup_epochs": 1.0, "num_workers": 2 if on_gpu else 0}
+    fitted.update(next(row for hours, row in _BY_HOURS.items() if corpus.hours < hours))
     if chosen.get("model") == "zipformer":
         # ScaledAdam clips by itself.
-        return {**fitted, "base_lr": 0.045, "scheduler": "eden", "clip_running": 0.0}
-    shape = dict(zip(("conv_channels", "hidden_size", "num_layers"), _DS2_SHAPES[size]))
-    return {**fitted, **shape, "base_lr": _DS2_RATES[size], "dropout": (0.2, 0.2, 0.1)[step]}
+        fitted.update(base_lr=0.045, scheduler="eden", clip_running=0.0, lr_power=-0.5, patience=0)
+        return fitted
+    if fitted.get("patience") and "valid_interval" in chosen:
+        fitted["patience"] = 3  # one bad validation means little if they come often
+    return {**fitted, **_DS2_SIZES[chosen.get("size", fitted["size"])]}
 
 
 def _check(name: str, value: Any, rules: Any) -> None:
