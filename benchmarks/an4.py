@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import math
+import os
 import random
 import tempfile
 import warnings
@@ -25,6 +26,7 @@ from icefall_stability import (
     StableBucketingSampler,
     check_grad_scale,
 )
+from icefall_stability.recipe.corpus import Corpus
 from icefall_stability.recipe.ds2 import DeepSpeech2
 from icefall_stability.recipe.losses import Loss, model_inputs
 from icefall_stability.recipe.prepare import prepare
@@ -42,7 +44,8 @@ def arguments(description, **more):
     for name, default in more.items():
         parser.add_argument("--" + name.replace("_", "-"), type=type(default), default=default)
     args = parser.parse_args()
-    prepare(args.work_dir, args.an4, vocab_size=0, speed_perturb=False)
+    if "RANK" not in os.environ:
+        prepare(args.work_dir, args.an4, vocab_size=0, speed_perturb=False)
     return args
 
 
@@ -61,7 +64,7 @@ def load(work_dir):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    return Speech(prepare(work_dir))
+    return Speech(Corpus.load(work_dir))
 
 
 class Speech:

@@ -70,10 +70,9 @@ def save_checkpoint(
     checkpoint["save_order"] = 1 + max((o for o, _, _ in _by_age(path.parent)), default=0)
     logging.info(f"Saving checkpoint to {path}")
     try:
-        with atomic_write(path) as file:
-            torch.save(checkpoint, file)
-    except (OSError, RuntimeError) as error:  # torch's writer wraps ENOSPC in a RuntimeError
-        logging.error(f"Could not save {path}: {root_cause(error)}. Free some disk space.")
+        write(checkpoint, path)
+    except OSError as error:
+        logging.error(f"Could not save {path}: {error}. Free some disk space.")
         return False
     if keep_last_k is not None:
         _prune(path, keep_last_k)
@@ -196,9 +195,32 @@ def atomic_write(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def root_cause(error: BaseException) -> BaseException:
-    """The OSError behind a failed ``torch.save``, if there is one."""
-    return error.__context__ if isinstance(error.__context__, OSError) else error
+def write(checkpoint: Mapping[str, Any], path: Path, *, sync: bool = True) -> None:
+    """``torch.save``, atomically, with a plain OSError for a full disk."""
+    with atomic_write(path, sync=sync) as file:
+        patient: Any = _PatientFile(file)
+        torch.save(checkpoint, patient)
+        if patient.error is not None:
+            raise patient.error
+
+
+class _PatientFile:
+    """Holds back a failed write, on which torch 1.13 would abort the whole process."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        if self.error is None:
+            try:
+                self._file.write(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
 
 
 def _refuse_non_finite(weights: Mapping[str, Any], subject: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .culprits import Findings, Inquiry
+from .culprits import Findings, Inquiry, screen
 from .history import Norm
 from .passes import LossFn, Pass
 from .quarantine import Blame
@@ -57,7 +57,7 @@ def agree(
     passes, state = run.passes, run.state
     step = state.progress.step
     state.too_big = tuple(t for t in state.too_big if abs(step - t[2]) < _RETRY_WHOLE_AFTER)
-    passes.too_big = [(rows, longest) for rows, longest, _ in state.too_big]
+    passes.too_big = [(count, longest) for count, longest, _ in state.too_big]
 
     def exchange(result: Pass, news: bool) -> tuple[list[list[float]], list[bool] | None]:
         frames = sum(batch.lengths[row] for row in result.rows)
@@ -66,14 +66,15 @@ def agree(
         return run.ranks.exchange(passes.measure(result), known, used)
 
     passes.rewind.mark()
-    own = passes.run(batch, batch.without(run.quarantine.ids), loss_fn, backward=True)
+    rows, bad_input = screen(batch, batch.without(run.quarantine.ids))
+    own = passes.run(batch, rows, loss_fn, backward=True)
     split = len(passes.too_big) > len(state.too_big)
-    table, used = exchange(own, bool(split or unreadable or dev_incidents))
+    table, used = exchange(own, bool(split or unreadable or bad_input or dev_incidents))
     flaws = [passes.flaw(bool(raised), *numbers) for *numbers, _, raised, _, _, _ in table]
 
     findings: list[Findings] = []
     if any(flaws) or any(row[5] for row in table):
-        mine = Findings(certain=list(unreadable), shape=batch.shape())
+        mine = Findings(certain=[*unreadable, *bad_input], shape=batch.shape())
         if flaw := flaws[run.ranks.rank]:
             own = Inquiry(passes, batch, loss_fn, control, training=True).conduct(own, flaw, mine)
         too_big = passes.too_big[len(state.too_big) :]

@@ -60,7 +60,7 @@ class Inquiry:
 
         bad = self._batch.non_finite(rows)
         if bad:
-            findings.certain += [self._blame(row, BAD_INPUT, "NaN or inf") for row in bad]
+            findings.certain += [self._batch.blame(row, BAD_INPUT, "") for row in bad]
             rows = [row for row in rows if row not in bad]
             first, again = self._try(rows)
             if again is None:
@@ -88,7 +88,9 @@ class Inquiry:
             passes.undo(self._training)
             return Pass([], error=first.error)
         fallback = (flaw, _describe(first.error))
-        findings.suspects += [self._blame(r, *self._details.get(r, fallback)) for r in failing]
+        findings.suspects += [
+            self._batch.blame(r, *self._details.get(r, fallback)) for r in failing
+        ]
         if 2 * len(failing) > len(rows):
             findings.module = self._locate(failing)
         return self._finish([r for r in rows if r not in failing], findings, imprecise=tried_fp32)
@@ -105,7 +107,7 @@ class Inquiry:
             findings.imprecise = imprecise
             if not imprecise:
                 findings.witnessed = False
-                findings.suspects += [self._blame(row, flaw, "") for row in rows]
+                findings.suspects += [self._batch.blame(row, flaw, "") for row in rows]
         self._passes.undo(self._training)
         return Pass([], error=result.error)
 
@@ -152,9 +154,11 @@ class Inquiry:
             self._try(rows)
         return found[0] if found else self._passes.updater.first_bad_gradient(model)
 
-    def _blame(self, row: int, reason: str, detail: str) -> Blame:
-        seconds = getattr(self._batch.cuts[row], "duration", 0.0)
-        return Blame(self._batch.cut_id(row), reason, seconds, detail)
+
+def screen(batch: Rows, rows: Sequence[int]) -> tuple[list[int], list[Blame]]:
+    """Set aside non-finite input before the loss sees it: on a NaN, k2 can abort the process."""
+    bad = batch.visibly_non_finite(rows)
+    return [row for row in rows if row not in bad], [batch.blame(r, BAD_INPUT, "") for r in bad]
 
 
 def _describe(error: BaseException | None) -> str:

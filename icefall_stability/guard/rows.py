@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .quarantine import Blame
+
 _SPANS = (("start_frame", "num_frames"), ("start_sample", "num_samples"))
 
 
@@ -58,7 +60,18 @@ class Rows:
         """Those of ``rows`` whose input has a NaN or an infinity."""
         if not self.divisible:
             return []
-        return [row for row in rows if not torch.isfinite(self.batch["inputs"][row]).all()]
+        return [row for row in rows if not self.batch["inputs"][row].isfinite().all()]
+
+    def visibly_non_finite(self, rows: Sequence[int]) -> list[int]:
+        """Like :meth:`non_finite`, but quick on a clean batch, and blind to one on a GPU."""
+        if not self.divisible or self.batch["inputs"].device.type != "cpu":
+            return []
+        total = self.batch["inputs"].detach().sum(dtype=torch.float32)
+        return [] if np.isfinite(total.numpy()) else self.non_finite(rows)
+
+    def blame(self, row: int, reason: str, detail: str) -> Blame:
+        """Name a row's cut as bad."""
+        return Blame(self.cut_id(row), reason, getattr(self.cuts[row], "duration", 0.0), detail)
 
     def shape(self) -> dict[str, int]:
         """For incidents."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import NUMBERED, atomic_write, read, root_cause
+from ..checkpoint import NUMBERED, atomic_write, read, write
 from ..err import InputError, check_version
 from ..peek import peek
 from .state import VERSION, Ledger
@@ -37,14 +37,13 @@ class Store:
     def save(self, path: Path, snapshot: Mapping[str, Any], *, needed: bool) -> str | None:
         """Write a snapshot, or return why not. One that is ``needed`` then stays in memory."""
         try:
-            with atomic_write(path, sync=False) as file:
-                torch.save(snapshot, file)
-        except (OSError, RuntimeError) as error:
+            write(snapshot, path, sync=False)
+        except OSError as error:
             if needed:
                 buffer = io.BytesIO()
                 torch.save(snapshot, buffer)
                 self._in_memory = {path: buffer.getvalue()}
-            return str(root_cause(error))
+            return str(error)
         return None
 
     def load(self, path: Path) -> dict[str, Any] | None:

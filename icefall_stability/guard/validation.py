@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .culprits import Findings, Inquiry
+from .culprits import Findings, Inquiry, screen
 from .passes import LossFn, Pass
 from .quarantine import Blame, one_line
 from .report import name_cuts
@@ -31,7 +31,9 @@ class Validator:
         """A clean pass over as much of the batch as works, and the count of cuts left out."""
         passes, rows = self._run.passes, Rows(batch)
         passes.rewind.mark()
-        result = passes.run(rows, range(len(rows)), loss_fn, backward=False, amp=False)
+        usable, bad_input = screen(rows, range(len(rows)))
+        self._name(bad_input)
+        result = passes.run(rows, usable, loss_fn, backward=False, amp=False)
         loss, norm, buffers, _ = passes.measure(result, backward=False).tolist()
         flaw = passes.flaw(result.error is not None, loss, norm, buffers)
         if flaw:

@@ -100,7 +100,9 @@ def test_running_clip_follows_the_median(rig):
     run = rig(optimizer=torch.optim.SGD, lr=1e-6, clip_running=1.5)
     median = torch.tensor([step.grad_norm for step in run.train(9)]).median()
     gradients = []
-    run.optimizer.step = lambda: gradients.extend(p.grad.flatten() for p in run.model.parameters())
+    run.optimizer.step = lambda: gradients.extend(
+        p.grad.flatten() + 0 for p in run.model.parameters()
+    )
     step = run.step(loss_fn=lambda model, batch: 4 * ctc(model, batch)[0])
     assert step.grad_norm > 3 * median
     torch.testing.assert_close(torch.cat(gradients).norm(), 1.5 * median)
