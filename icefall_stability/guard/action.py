@@ -169,6 +169,7 @@ class Actor:
             suspects=sum(len(f.suspects) for f in findings),
             witnessed=all(f.witnessed for f in findings if f.suspects),
             raised=sum(f.raised for f in findings),
+            unstable=any(f.unstable for f in findings),
             imprecise=any(f.imprecise for f in findings),
             dead=any(f.dead for f in findings),
             overflow=overflow,

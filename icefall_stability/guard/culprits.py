@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from .passes import LossFn, Pass, Passes, is_out_of_memory
 from .quarantine import BAD_INPUT, Blame
 from .rows import Rows
-from .tensors import first_non_finite, watching_outputs
+from .tensors import first_non_finite, shrunk, watching_outputs
+
+_SHRUNK_TRIES = 3
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Findings:
     """Cuts on which this model fails."""
     witnessed: bool = False
     """The model still works on some other cut."""
+    unstable: bool = False
+    """A suspect is fine under smaller weights: activations are exploding."""
     raised: int = 0
     """The count of rows, if the loss raised on every one."""
     error: str = ""
@@ -80,6 +84,7 @@ class Inquiry:
         if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
             failing = [row for row in failing if self._try(sorted([row, clean[0]]))[1]]
         findings.witnessed = bool(clean) or self._control_works()
+        findings.unstable = findings.witnessed and self._weights_are_at_fault(failing, clean[:1])
         self._amp = self._training
         if len(failing) == len(rows) and first.error is not None and not (
             findings.witnessed and len(rows) == 1 and is_out_of_memory(first.error)
@@ -91,7 +96,7 @@ class Inquiry:
         findings.suspects += [
             self._batch.blame(r, *self._details.get(r, fallback)) for r in failing
         ]
-        if 2 * len(failing) > len(rows):
+        if findings.unstable or 2 * len(failing) > len(rows):
             findings.module = self._locate(failing)
         return self._finish([r for r in rows if r not in failing], findings, imprecise=tried_fp32)
 
@@ -143,6 +148,19 @@ class Inquiry:
         result = passes.run(batch, rows, self._loss_fn, backward=self._training, amp=self._amp)
         loss, norm, buffers, _ = passes.measure(result, self._training).tolist()
         return result, passes.flaw(result.error is not None, loss, norm, buffers)
+
+    def _weights_are_at_fault(self, failing: list[int], company: list[int]) -> bool:
+        """A model on the verge of diverging overflows on its longest cuts first. A bad cut is
+        bad under any weights, and an innocent one recovers when they shrink."""
+        ordinary = [
+            row for row in failing if not self._details.get(row, ("", ""))[1]
+        ]  # none that raised
+        ordinary = [row for row in ordinary if not self._batch.is_extreme(row)][:_SHRUNK_TRIES]
+        if not ordinary:
+            return False
+        self._passes.undo(self._training)
+        with shrunk(self._passes.model):
+            return any(not self._try(sorted([row, *company]))[1] for row in ordinary)
 
     def _control_works(self) -> bool:
         control = self._control

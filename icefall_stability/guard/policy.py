@@ -37,6 +37,8 @@ class Evidence(NamedTuple):
     """On each rank with suspects, the model works on some other cut."""
     raised: int = 0
     """On ranks where the loss raised on every cut."""
+    unstable: bool = False
+    """A suspect is fine under smaller weights."""
     imprecise: bool = False
     dead: bool = False
     overflow: bool = False
@@ -87,7 +89,7 @@ def decide(
 
     total = e.clean + e.suspects + e.raised
     minority = 2 * e.suspects <= total
-    rest_is_sane = not (e.spike or e.wild)
+    rest_is_sane = not (e.spike or e.wild or e.unstable)
     blame = e.witnessed and rest_is_sane and (minority or e.suspects <= _FEW_CUTS)
     failed = e.imprecise or (e.suspects > 0 and not blame and not (minority and rest_is_sane))
     # Many bad cuts beside sane ones, in a run that never saw clean batches, are bad data.

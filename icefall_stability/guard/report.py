@@ -15,7 +15,7 @@ from .run import Run
 CAUSES = {
     "weights": "The weights are not finite",
     "scale": "grad_scale is too small (under 1e-05): gradients keep overflowing",
-    "non_finite": "The loss or its gradient is not finite on most cuts, step after step",
+    "non_finite": "The loss or its gradient keeps being non-finite",
     "precision": "Activations overflow in half precision, and are finite in fp32",
     "loss": "The loss stays far above its best, and above where it started",
     "cuts": "Too many cuts are bad",

@@ -69,6 +69,10 @@ class Rows:
         total = self.batch["inputs"].detach().sum(dtype=torch.float32)
         return [] if np.isfinite(total.numpy()) else self.non_finite(rows)
 
+    def is_extreme(self, row: int) -> bool:
+        """Whether a row's input is far outside what features or samples can be."""
+        return self.divisible and bool((self.batch["inputs"][row].abs() > 1e6).any())
+
     def blame(self, row: int, reason: str, detail: str) -> Blame:
         """Name a row's cut as bad."""
         return Blame(self.cut_id(row), reason, getattr(self.cuts[row], "duration", 0.0), detail)

@@ -86,6 +86,19 @@ class Rewind:
 
 
 @contextlib.contextmanager
+def shrunk(model: nn.Module) -> Iterator[None]:
+    """Within this, the model has a quarter of its weights' values."""
+    originals = [(p, p.data) for p in model.parameters() if p.is_floating_point()]
+    try:
+        for p, data in originals:
+            p.data = data / 4
+        yield
+    finally:
+        for p, data in originals:
+            p.data = data
+
+
+@contextlib.contextmanager
 def watching_outputs(model: nn.Module) -> Iterator[list[str]]:
     """Yields a list that receives the first module whose output is not finite."""
     found: list[str] = []

@@ -61,6 +61,22 @@ def test_a_finite_loss_with_a_nan_gradient(run):
     assert run.incidents("quarantine")[0]["reason"] == "non_finite_gradient"
 
 
+def test_the_longest_cut_is_not_blamed_for_exploding_activations(run):
+    def loss_fn(model, batch):  # as in a ReLU RNN, activations grow with each frame
+        growth = model.out.weight.norm() / initial * 1.9
+        return ctc(model, batch)[0] + 0 * growth ** batch["inputs"].shape[1]
+
+    initial = run.model.out.weight.norm().item()
+    run.train(12, loss_fn)
+    steps = []
+    for _ in range(3):
+        batch = run.next_batch()
+        batch["inputs"] = torch.nn.functional.pad(batch["inputs"], (0, 0, 0, 200))[:, :200]
+        batch["supervisions"]["num_frames"][0] = 200
+        steps.append(run.step(batch, loss_fn).reason)
+    assert steps == ["non_finite", "non_finite", "divergence"] and not run.incidents("quarantine")
+
+
 def test_repeated_tokens_that_pass_the_length_filter(run):
     batch = make_batch(1)
     batch["supervisions"]["num_frames"][7] = 10
