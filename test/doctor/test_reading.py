@@ -1,5 +1,7 @@
 import gzip
 import json
+import random
+import re
 import subprocess
 import sys
 
@@ -94,3 +96,19 @@ def test_unusable_input(tmp_path, capsys, content):
     assert main(["doctor", str(path)]) == 2
     assert str(path) in capsys.readouterr().err
     assert main(["doctor", str(tmp_path)]) == 2
+
+
+@pytest.mark.parametrize("seed", range(8, 12))
+def test_a_mangled_log_never_crashes_the_doctor(doctor, tmp_path, seed):
+    rng = random.Random(seed)
+    said = {700: "Stability guard: rollback at step 700: Back to step 50, base_lr 0.4 -> 0.2,"}
+    log = make_log(steps=1500, epoch_size=200, valid=decaying, after=said)
+    log += make_log(first_step=1000, steps=2500, epoch_size=200, start_batch=1000, day=2)
+    odd = ["0", "0.0", "nan", "inf", "-1", "1e-300", "1e+300", "999999", ""]
+    for share in (0.01, 0.05, 0.2, 0.5) * 2:
+        text = re.sub(
+            r"\d[\d.e-]*", lambda m, p=share: rng.choice(odd) if rng.random() < p else m[0], log
+        )
+        lines = [line for line in text.splitlines(True) if rng.random() > share / 2]
+        report = doctor("".join(lines), "--html", tmp_path / "page.html")
+        assert report["status"] in ("healthy", "degrading", "failed", "unknown")

@@ -114,7 +114,7 @@ def _best(points: Sequence[Point], size: int) -> _Best:
 
 def _noise(points: Sequence[Point]) -> float:
     """The usual ratio between neighbouring lines, apart from the trend."""
-    changes = [math.log(b / a) for a, b in zip(_levels(points), _levels(points[1:]))]
+    changes = [math.log(b) - math.log(a) for a, b in zip(_levels(points), _levels(points[1:]))]
     trend = median(changes)
     return math.exp(min(0.5, median(abs(change - trend) for change in changes)))
 

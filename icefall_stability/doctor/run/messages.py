@@ -21,9 +21,8 @@ _SMALL_SCALE = re.compile(rf"Grad\s*scale\s*is\s*small:\s*{_NUMBER}")
 _INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*")
 _ROLLBACK = re.compile(rf"Back\s*to\s*step\s*(\d+),\s*base_lr\s*{_NUMBER}\s*->\s*{_NUMBER},")
 _PARAMS = re.compile(
-    r"""["'](base_lr|initial_lr|max_duration|world_size|start_batch|start_epoch|num_epochs"""
-    r"""|log_interval|model_warm_step|save_every_n|exp_dir|bpe_model)["']:\s*"""
-    r"""(?:(\d+\.?\d*(?:e-?\d+)?)|(?:\w+\()?["']([^"']*)["'])"""
+    r"""["'](base_lr|initial_lr|max_duration|start_batch|log_interval|model_warm_step"""
+    r"""|save_every_n)["']:\s*(\d{1,12}\.?\d*(?:e-\d+)?)"""
 )
 
 
@@ -81,17 +80,13 @@ def parse_small_scale(message: str) -> float | None:
     return scale if scale and scale < 0.01 else None  # any other was cut off
 
 
-def parse_params(message: str) -> dict[str, Any]:
+def parse_params(message: str) -> dict[str, float]:
     """The settings that the advice needs, from a dict or from JSON.
 
     >>> parse_params("{'base_lr': 0.04, 'exp_dir': PosixPath('zipformer/exp')}")
-    {'base_lr': 0.04, 'exp_dir': 'zipformer/exp'}
+    {'base_lr': 0.04}
     """
-    return {
-        key: float(number) if number else text
-        for key, number, text in _PARAMS.findall(message)
-        if bool(number) != (key in ("exp_dir", "bpe_model"))
-    }
+    return {key: float(number) for key, number in _PARAMS.findall(message)}
 
 
 def parse_incident(message: str) -> dict[str, Any] | None:

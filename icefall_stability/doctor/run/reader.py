@@ -72,7 +72,7 @@ class LogReader:
             self._add(start, start.small_scales, messages.parse_small_scale(message), line)
         elif message.startswith(("{", "params")):
             start.params.update(messages.parse_params(message))
-            start.interval = int(start.params.get("log_interval") or start.interval)
+            start.interval = int(start.params.get("log_interval", 0)) or start.interval
         elif message.startswith("Done!"):
             start.finished = True
             self._went_on(start)
