@@ -73,9 +73,13 @@ _env_set_up() { # EXTRAS
     _env_create "$venv" || return
     PYTHON=$venv/bin/python
     [[ $1 == *zipformer* ]] || _env_torch "$PYTHON" >&2
+    if [ ! -x "$venv/bin/icefall-stability" ]; then
+      "$PYTHON" -m pip install --disable-pip-version-check -q --no-deps -e "$_env_root" >&2 || return
+    fi
+    echo "For the icefall-stability command, run: . $(printf %q "$venv/bin/activate")" >&2
   fi
 
-  # The checkout runs in place, so only its requirements are installed.
+  # The checkout runs in place, so a user's environment gains only the requirements.
   export PYTHON PYTHONPATH=$_env_root${PYTHONPATH:+:$PYTHONPATH}
   lacking=$(_env_lacks "$PYTHON" "$1") || return
   [ -z "$lacking" ] && return

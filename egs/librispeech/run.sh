@@ -59,7 +59,9 @@ if [ -z "$model" ] && grep -qs '"model_type": "zipformer"' "$exp_dir"/log/log-tr
 fi
 
 extras=recipe subsampling=4 check_loss=ctc
-[[ $corpus == synthetic || (-z $corpus && ! -f $work_dir/data/corpus.json) ]] && extras=demo
+if [[ $corpus == synthetic || (-z $corpus && ! -f $work_dir/data/corpus.json) ]]; then
+  command -v espeak-ng >/dev/null || extras=demo
+fi
 [[ $model == zipformer ]] && extras+=,zipformer subsampling=zipformer
 [[ $loss == pruned-rnnt ]] && check_loss=rnnt
 # shellcheck source=egs/env.sh

@@ -25,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout",
         choices=("librispeech", "thchs30"),
-        default="librispeech",
-        help="of --corpus-dir or the synthetic corpus; thchs30 is Mandarin (default: %(default)s)",
+        help="of --corpus-dir or the synthetic corpus; thchs30 is Mandarin (default: librispeech)",
     )
     parser.add_argument(
         "--vocab-size",
@@ -42,16 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with needing_extra():
-        from ..recipe.log import logging_to
         from ..recipe.prepare import prepare
 
-    with logging_to():
-        prepare(
-            args.work_dir,
-            args.corpus_dir or args.corpus,
-            layout=args.layout,
-            vocab_size=args.vocab_size,
-            speed_perturb=args.speed_perturb,
-            musan_dir=args.musan_dir,
-        )
+    prepare(
+        args.work_dir,
+        args.corpus_dir or args.corpus,
+        layout=args.layout,
+        vocab_size=args.vocab_size,
+        speed_perturb=args.speed_perturb,
+        musan_dir=args.musan_dir,
+    )
     return 0

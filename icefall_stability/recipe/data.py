@@ -13,6 +13,7 @@ from lhotse.dataset import K2SpeechRecognitionDataset, SpecAugment
 from torch.utils.data import DataLoader
 
 from .. import Alignable, BatchShuffleSampler, StableBucketingSampler
+from . import ranks
 from .corpus import Corpus
 from .settings import Settings
 
@@ -89,19 +90,12 @@ def learnable_cuts(corpus: Corpus, settings: Settings, role: str) -> CutSet:
 
 def train_loader(corpus: Corpus, settings: Settings) -> Any:
     cuts = learnable_cuts(corpus, settings, "train")
-    sampler: Any
-    if settings.sampler == "bucketing":
-        sampler = StableBucketingSampler(
-            cuts,
-            max_duration=settings.max_duration,
-            shuffle=True,
-            sortagrad=settings.sortagrad,
-            seed=settings.seed,
-        )
-    else:
-        sampler = BatchShuffleSampler(
-            cuts, settings.batch_size, settings.sampler, settings.sortagrad, seed=settings.seed
-        )
+    shared = {"sortagrad": settings.sortagrad, "seed": settings.seed, **_place()}
+    sampler = (
+        StableBucketingSampler(cuts, max_duration=settings.max_duration, shuffle=True, **shared)
+        if settings.sampler == "bucketing"
+        else BatchShuffleSampler(cuts, settings.batch_size, settings.sampler, **shared)
+    )
     has_noise = settings.enable_musan and "noise" in corpus.parts
     noises = list(load_manifest_lazy(corpus.manifest("noise"))) if has_noise else []
     # icefall's masks are too heavy for a tiny model to learn through.
@@ -112,6 +106,11 @@ def train_loader(corpus: Corpus, settings: Settings) -> Any:
 
 def plain_loader(cuts: CutSet, settings: Settings) -> Any:
     """Every cut once over all ranks, with no augmentation."""
-    sampler = StableBucketingSampler(cuts, max_duration=settings.max_duration, shuffle=False)
+    sampler = StableBucketingSampler(cuts, max_duration=settings.max_duration, **_place())
     dataset = K2SpeechRecognitionDataset(return_cuts=True)
     return DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=settings.num_workers)
+
+
+def _place() -> dict[str, Any]:
+    """Left to itself, lhotse would believe a stray RANK in the environment."""
+    return {"world_size": ranks.world_size(), "rank": ranks.rank()}

@@ -43,6 +43,7 @@ def decode(
       avg: How many epochs to average. None is a third of them, and at most 10.
     """
     corpus, exp_dir = Corpus.load(work_dir), exp_dir or work_dir / "exp"
+    ranks.take_resources()
     with logging_to(console=False):
         paths = _checkpoints(exp_dir, epoch, avg)
     with logging_to(exp_dir / "greedy_search" / "log-decode"):

@@ -56,7 +56,7 @@ class Outcome:
 def demo(folder: Path) -> bool:
     """Train both runs anew under ``folder``, print them, and say if the guarded one lived."""
     print("Speaking a small synthetic corpus with espeak-ng ...", flush=True)
-    corpus = prepare(folder, SYNTHETIC)
+    corpus = prepare(folder, SYNTHETIC, console=False)
     bad_cut = _plant_nan(corpus)
     settings = resolve(_FLAGS, {}, corpus, 1, ranks.device().type == "cuda")
     print(

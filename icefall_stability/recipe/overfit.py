@@ -39,6 +39,7 @@ def overfit(work_dir: Path, utterances: int, **given: Any) -> bool:
       Whether the loss has reached zero and the transcripts decode exactly.
     """
     corpus = Corpus.load(work_dir)
+    ranks.take_resources()
     given = {"num_epochs": _PASSES, **given}
     settings = resolve(given, {}, corpus, 1, ranks.device().type == "cuda")
     plain = {"dropout": 0.0, "warmup_steps": 20, "lr_power": 0.0, "num_workers": 0}

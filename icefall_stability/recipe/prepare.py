@@ -18,6 +18,7 @@ from .corpus import DOWNLOADS, SYNTHETIC, Corpus, Part
 from .features import store_features
 from .files import sole_writer
 from .layouts import read_librispeech, read_noise, read_thchs30, role_of
+from .log import logging_to
 from .synthetic import write_synthetic_corpus
 from .tokens import train_tokenizer
 
@@ -28,10 +29,11 @@ def prepare(
     work_dir: Path,
     source: Path | str | None = None,
     *,
-    layout: str = "librispeech",
+    layout: str | None = None,
     vocab_size: int | None = None,
     speed_perturb: bool | None = None,
     musan_dir: Path | None = None,
+    console: bool = True,
 ) -> Corpus:
     """Prepare ``source`` under ``<work_dir>/data``, unless that has been done.
 
@@ -39,36 +41,46 @@ def prepare(
       source: A folder as a ``Path``, or a corpus's name. None is the work dir's own corpus, or
         else synthetic speech. A folder with no training part is added to the work dir's own
         corpus, to be decoded by its model.
-      layout: ``"librispeech"`` or ``"thchs30"``.
+      layout: ``"librispeech"`` or ``"thchs30"``. None is the work dir's own, or else the first.
       vocab_size: BPE pieces, or 0 for characters. None fits the corpus.
       speed_perturb: Whether to add copies at 0.9 and 1.1 times the speed. None fits the corpus.
       musan_dir: Recordings to mix into the training speech.
+      console: Whether to log to standard error.
     """
     work_dir = work_dir.resolve()
     if isinstance(source, Path):
         if not source.is_dir():
             raise InputError(f"--corpus-dir {source} is not a folder. Check the path.")
         source = str(source.resolve())
-    with sole_writer(work_dir / "data"):
+    with logging_to(console=console), sole_writer(work_dir / "data"):
         corpus = Corpus.find(work_dir)
         if corpus is None:
+            layout = layout or "librispeech"
             corpus = _create(work_dir, source or SYNTHETIC, layout, vocab_size, speed_perturb)
         else:
-            _check_unchanged(corpus, vocab_size=vocab_size, speed_perturb=speed_perturb)
+            _check_unchanged(
+                corpus, layout=layout, vocab_size=vocab_size, speed_perturb=speed_perturb
+            )
             if not corpus.is_intact():
                 corpus = _create_again(corpus)
+            else:
+                logging.info(f"Using {work_dir / 'data'}; delete it to read the corpus anew.")
             if source and source not in {part.source for part in corpus.parts.values()}:
-                _add_test_corpus(corpus, source, layout)
+                _add_test_corpus(corpus, source)
         if musan_dir is not None:
             _add_noise(corpus, str(musan_dir.resolve()))
         corpus.save()
+        _describe(corpus)
+    return corpus
+
+
+def _describe(corpus: Corpus) -> None:
     for name, part in corpus.parts.items():
         logging.info(f"{name}: {part.cuts} cuts, {part.seconds / 3600:.2f} h")
     tokens = f"up to {corpus.vocab_size} BPE pieces" if corpus.vocab_size else "characters"
     logging.info(
         f"Prepared {corpus.source}. Tokens: {tokens}. Speed copies: {corpus.speed_perturb}"
     )
-    return corpus
 
 
 def _create(
@@ -113,7 +125,7 @@ def _create_again(old: Corpus) -> Corpus:
         if part.role == "noise":
             _add_noise(corpus, part.source)
         elif name not in corpus.parts and part.source != old.source:
-            _add_test_corpus(corpus, part.source, old.layout)
+            _add_test_corpus(corpus, part.source)
     return corpus
 
 
@@ -122,12 +134,12 @@ def _check_unchanged(corpus: Corpus, **asked: Any) -> None:
         if value is not None and value != getattr(corpus, key):
             raise InputError(
                 f"{corpus.work_dir} was prepared with --{key.replace('_', '-')}"
-                f" {int(getattr(corpus, key))}. For {int(value)}, give another --work-dir."
+                f" {getattr(corpus, key)}. For {value}, give another --work-dir."
             )
 
 
-def _add_test_corpus(corpus: Corpus, source: str, layout: str) -> None:
-    parts = _read(corpus.work_dir, source, layout) if Path(source).is_absolute() else None
+def _add_test_corpus(corpus: Corpus, source: str) -> None:
+    parts = _read(corpus.work_dir, source, corpus.layout) if Path(source).is_absolute() else None
     if parts is None or "train" in map(role_of, parts):
         raise InputError(
             f"{corpus.work_dir} was made for another corpus, {corpus.source}. Give a new"

@@ -117,9 +117,15 @@ class _Espeak:
         return 0
 
 
+def _library_beside(program: str | None) -> str | None:
+    """Homebrew and conda keep it where the loader does not look."""
+    found = Path(program).resolve().parents[1].glob("lib/libespeak-ng.*") if program else ()
+    return next((str(path) for path in sorted(found) if path.suffix not in (".a", ".la")), None)
+
+
 @functools.lru_cache(maxsize=None)
 def _engine() -> _Espeak:
-    system = ctypes.util.find_library("espeak-ng")
+    system = ctypes.util.find_library("espeak-ng") or _library_beside(shutil.which("espeak-ng"))
     if system:
         return _Espeak(system, None)
     try:
