@@ -92,14 +92,13 @@ def _parse(code: str) -> Script:
         compile(code, "script", "exec", dont_inherit=True)
         module = cst.parse_module(code)
     except SyntaxError as error:
-        raise Unfit(
-            f"line {error.lineno} is not valid Python ({error.msg}); mend it first"
-        ) from None
+        where = f"line {error.lineno}" if error.lineno else "it"
+        raise Unfit(f"{where} is not valid Python ({error.msg}); mend it first") from None
     except (ValueError, cst.ParserSyntaxError) as error:
         raise Unfit(f"it cannot be read as Python ({error})") from None
     script = Script(module)
     if script.code != code:
-        raise Unfit("its whitespace would not survive an edit; format it first, say with black")
+        raise Unfit("its unusual line ends or spaces would not survive; run black on it first")
     return script
 
 

@@ -49,7 +49,7 @@ def read_an4(folder: Path, count: int):
 
 
 def make_corpora(an4: Path, folder: Path):
-    """Write ``clean`` and ``dirty`` manifests and a BPE model. Returns the spoilt cuts' IDs."""
+    """Write a BPE model and three sets of manifests. Returns the spoilt cuts' IDs."""
     import sentencepiece
 
     with NumpyFilesWriter(folder / "features") as writer:
@@ -70,16 +70,24 @@ def make_corpora(an4: Path, folder: Path):
     train, dev = cuts[:80], cuts[80:]
     parts = {"train-all-shuf": train, "dev-clean": dev[:6], "dev-other": dev[6:]}
     parts.update({"test-clean": dev, "test-other": dev})
-    spoilt = {"train": train[7], "dev": dev[3]}
-    for corpus in ("clean", "dirty"):
+
+    def write(corpus):
         (folder / corpus).mkdir()
         for part, members in parts.items():
             CutSet.from_cuts(members).to_file(folder / corpus / f"librispeech_cuts_{part}.jsonl.gz")
-        for cut in spoilt.values() if corpus == "clean" else ():
-            features = cut.load_features()
-            features[20:30] = np.nan
-            np.save(folder / f"{cut.id}.npy", features)
-            cut.features.storage_path, cut.features.storage_key = str(folder), f"{cut.id}.npy"
+
+    write("clean")
+    spoilt = {"train": train[7], "dev": dev[3]}
+    said = spoilt["train"].supervisions[0]
+    text, said.text = said.text, "E" * (spoilt["train"].num_frames // 6)  # CTC needs twice that
+    write("repeats")
+    said.text = text
+    for cut in spoilt.values():
+        features = cut.load_features()
+        features[20:30] = np.nan
+        np.save(folder / f"{cut.id}.npy", features)
+        cut.features.storage_path, cut.features.storage_key = str(folder), f"{cut.id}.npy"
+    write("dirty")
     return {part: cut.id for part, cut in spoilt.items()}
 
 

@@ -64,10 +64,20 @@ def test_a_bad_cut_is_named_and_the_run_resumes_and_decodes(recipes, data, ranks
     rates = [c["optimizer"]["param_groups"][0]["lr"] for c in (before, patched.load(exp))]
     assert rates[1] == pytest.approx(rates[0] / 2)
 
-    flags = "--iter 5 --avg 1 --use-averaged-model 0" if ranks == 1 else "--iter 5 --avg 1"
+    flags = "--epoch 1 --avg 1 --use-averaged-model 0" if ranks == 1 else "--iter 10 --avg 1"
     done = patched.run("decode.py", exp, "clean", f"{flags} --decoding-method greedy_search")
     assert done.returncode == 0, done.stderr[-3000:]
     assert list((patched.folder / exp / "greedy_search").glob("wer-summary-test-clean*"))
+
+
+@pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
+def test_repeated_tokens_that_pass_the_length_filter_are_named(recipes, data):
+    stock, _, patched = recipes
+    stock.train("ctc", "repeats", 1, "--use-ctc 1", check=False)
+    assert stock.cuts_seen("ctc") and not stock.is_finite("ctc")
+    patched.train("ctc", "repeats", 1, "--use-ctc 1")
+    assert [incident["cuts"] for incident in patched.incidents("ctc")] == [[data[1]["train"]]]
+    assert patched.is_finite("ctc")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
