@@ -83,7 +83,10 @@ class Index:
         return len(self.durations)
 
     def rows(self, numbers: np.ndarray) -> list[Row]:
-        return [self._rows[at] for at in self._arrival[numbers].tolist()]
+        places = self._arrival[numbers].tolist()
+        if isinstance(self._rows, Spool):
+            return self._rows.read(places)
+        return [self._rows[at] for at in places]
 
     def describe(self) -> dict[str, Any]:
         """What a state keeps, to recognise these cuts."""

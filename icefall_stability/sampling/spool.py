@@ -23,8 +23,8 @@ class Spool:
 
     >>> spool = Spool(None, budget=1000)
     >>> spool.append(("a",)); spool.append(("b",)); spool.flush()
-    >>> spool[1]
-    ('b',)
+    >>> spool.read([1, 0])
+    [('b',), ('a',)]
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None, budget: float) -> None:
@@ -59,10 +59,15 @@ class Spool:
             self._file.close()  # gives the space back
             raise self._unwritable(error) from error
 
-    def __getitem__(self, number: int) -> Any:
-        start, end = self._offsets[number], self._offsets[number + 1]
+    def read(self, numbers: list[int]) -> list[Any]:
+        file, offsets = self._file.fileno(), self._offsets
+        spans = [(offsets[at], offsets[at + 1] - offsets[at]) for at in numbers]
+        if hasattr(os, "posix_fadvise"):  # a spool that has left the cache is fetched in one go
+            for start, size in spans:
+                os.posix_fadvise(file, start, size, os.POSIX_FADV_WILLNEED)
         # pread leaves the file position alone, which forked workers share.
-        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        records = [os.pread(file, size, start) for start, size in spans]
+        return list(map(pickle.loads, records))
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(

@@ -145,8 +145,8 @@ def test_a_filter_may_change_across_a_resume(cuts, build):
 def test_resume_builds_no_batch_from_before_it(cuts, build, monkeypatch):
     sampler = build(cuts)
     seen = flat(ids(islice(sampler, sampler.num_batches * 9 // 10)))
-    reads, read = [], Spool.__getitem__
-    monkeypatch.setattr(Spool, "__getitem__", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], Spool.read
+    monkeypatch.setattr(Spool, "read", lambda spool, rows: reads.extend(rows) or read(spool, rows))
     rest = flat(ids(resumed(build(cuts), saved(sampler))))
     assert len(reads) == len(rest) == 300 - len(seen)
 
