@@ -83,10 +83,10 @@ _env_set_up() { # EXTRAS
   export PYTHON PYTHONPATH=$_env_root${PYTHONPATH:+:$PYTHONPATH}
   lacking=$(_env_lacks "$PYTHON" "$1") || return
   [ -z "$lacking" ] && return
-  echo "Installing for $PYTHON: ${lacking//$'\n'/ }" >&2
+  echo "Installing, once, for $PYTHON: ${lacking//$'\n'/ }" >&2
   pins=$(mktemp)
   _env_pins "$PYTHON" >"$pins"
-  "$PYTHON" -m pip install --disable-pip-version-check -c "$pins" -r <(echo "$lacking") >&2 || {
+  "$PYTHON" -m pip install --disable-pip-version-check -q -c "$pins" -r <(echo "$lacking") >&2 || {
     status=2
     echo "pip could not add those beside: $(xargs <"$pins"). If it is the network, run again." \
       "If it is a conflict or a permission, activate an environment without torch:" \

@@ -42,7 +42,7 @@ def overfit(work_dir: Path, utterances: int, **given: Any) -> bool:
     ranks.take_resources()
     given = {"num_epochs": _PASSES, **given}
     settings = resolve(given, {}, corpus, 1, ranks.device().type == "cuda")
-    plain = {"dropout": 0.0, "warmup_steps": 20, "lr_power": 0.0, "num_workers": 0}
+    plain: dict[str, Any] = {"dropout": 0.0, "warmup_steps": 20, "lr_power": 0.0, "num_workers": 0}
     settings = replace(settings, **{k: v for k, v in plain.items() if k not in given})
     with logging_to(), tempfile.TemporaryDirectory() as exp_dir:
         cuts = list(itertools.islice(learnable_cuts(corpus, settings, "train"), max(utterances, 0)))

@@ -74,15 +74,18 @@ class Transducer(nn.Module):
             return simple, k2.rnnt_loss_pruned(logits, ranges=ranges, **targets), lengths
 
     def greedy_search(self, features: Tensor, lengths: Tensor) -> list[list[int]]:
-        """The likeliest token at each frame, at most one a frame as in icefall."""
+        """The likeliest token until it is a blank, with as many a frame as training allows."""
         am, lengths = self.encoder.logits(features, lengths)
         context = torch.full((len(am), _CONTEXT), BLANK, device=am.device)
         emitted = []
         for frame in range(am.size(1)):
-            best = self.joiner(am[:, frame] + self.predictor_proj(self._predict(context))).argmax(1)
-            best = best.masked_fill(lengths <= frame, BLANK)[:, None]
-            context = torch.where(best == BLANK, context, torch.cat([context[:, 1:], best], 1))
-            emitted.append(best)
+            for _ in range(_PRUNE_RANGE - 1):
+                logits = self.joiner(am[:, frame] + self.predictor_proj(self._predict(context)))
+                best = logits.argmax(1).masked_fill(lengths <= frame, BLANK)[:, None]
+                emitted.append(best)
+                if (best == BLANK).all():
+                    break
+                context = torch.where(best == BLANK, context, torch.cat([context[:, 1:], best], 1))
         return [[t for t in row if t != BLANK] for row in torch.cat(emitted, 1).tolist()]
 
     def _predict(self, contexts: Tensor) -> Tensor:
