@@ -32,8 +32,6 @@ from icefall_stability.recipe.losses import Loss, model_inputs
 from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.tokens import load_tokenizer
 
-MAX_NORM = 5.0
-
 
 def arguments(description, **more):
     """The flags that all benchmarks on AN4 share; ``more`` are further ones with defaults."""
@@ -104,13 +102,14 @@ class Setup:
     batch: int = 16
     sampler: str = "bucketing"
     sortagrad: bool = False
+    clip: object = 5.0
     augment: bool = True
     amp: object = None
     seed: int = 0
 
 
 class Training:
-    """Adam, with the gradient clipped to norm 5."""
+    """One run, with Adam."""
 
     def __init__(self, speech, setup, guarded, **config):
         self.speech, self.setup = speech, setup
@@ -130,7 +129,7 @@ class Training:
                 exp_dir=self.folder.name,
                 params=self.params,
                 amp_dtype=setup.amp,
-                config=GuardConfig(clip_norm=MAX_NORM, **config),
+                config=GuardConfig(clip_norm=setup.clip, **config),
             )
 
     def _sampler(self):
@@ -177,7 +176,7 @@ class Training:
                 loss, info = loss_fn(model or self.model, batch)
             self.scaler.scale(loss).backward()
             self.scaler.unscale_(self.optimizer)
-            norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM))
+            norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.setup.clip))
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.scheduler.step()

@@ -10,7 +10,7 @@ from typing import Any
 from ..err import TrainingAborted
 from . import plan, report, resume
 from .agreement import Agreed
-from .history import NORMS_KEPT, spike_limit
+from .history import NORMS_KEPT, remembered, spike_floor, spike_limit
 from .passes import LossFn
 from .policy import Action, Evidence, Verdict, decide
 from .quarantine import Blame, one_line
@@ -20,6 +20,7 @@ from .run import Run
 from .step import NoInfo, Step
 
 _UPDATE_NORMS_KEPT = 100
+_MARGIN_IF_CLIPPED = 10  # a clipper makes lesser spikes harmless, and healthy runs have them
 _SETTLED_AFTER = 100  # updates
 
 
@@ -41,7 +42,8 @@ class Actor:
             evidence,
             state.tally,
             run.config,
-            started=bool(state.progress.trend.recent or state.ledger.setbacks),
+            started=bool(state.progress.trend.recent or state.ledger.setbacks)
+            or any(f.out_of_memory for f in agreed.findings),
             moved=state.since_rollback > 0 or len(state.snapshots) > 1,
         )
         module = next((f.module for f in agreed.findings if f.module), None)
@@ -59,7 +61,9 @@ class Actor:
             if norm is None or self._loss_diverged(agreed, batch, loss_fn):
                 return Step(rolled_back=True, reason="divergence")
             if plan.snapshot_due(state.progress.updates, run.config.snapshot_every):
-                self._snapshot()
+                self._recovery.snapshot()
+            elif any(f.snapshot_gone for f in agreed.findings):
+                self._recovery.ensure_snapshot()
             return Step(applied=True, counted=True, loss=agreed.loss, info=info, _norm=norm)
 
         if verdict.action is Action.OVERFLOW:  # exactly what the stock loop does
@@ -69,6 +73,8 @@ class Actor:
             run.updater.zero_grad()
             if run.config.accumulate == 1:
                 run.rates.after_update()
+            if not self.weights_are_sound():
+                return Step(rolled_back=True, reason="divergence")
             return Step(reason=verdict.reason, loss=agreed.loss, info=info)
 
         if verdict.reason == "scale":
@@ -152,28 +158,28 @@ class Actor:
             or any(period and state.progress.step % period == 0 for period in periods)
         )
 
-    def _snapshot(self) -> None:
-        state = self._run.state
-        if state.progress.updates not in state.snapshots:
-            self._recovery.snapshot()
-
     def _weigh(self, agreed: Agreed) -> tuple[Evidence, float]:
         run, progress, findings = self._run, self._run.state.progress, agreed.findings
         overflow = not math.isfinite(agreed.norm)
         limit = math.inf
         if agreed.cuts and not overflow:
-            limit = spike_limit(agreed.sample(), progress.norms, run.config.spike_ratio)
+            ratio = run.config.spike_ratio * (_MARGIN_IF_CLIPPED if run.updater.clips else 1)
+            limit = spike_limit(agreed.sample(), progress.norms, ratio)
+            limit = max(limit, spike_floor(progress.usual_norms, agreed.sample()))
         evidence = Evidence(
             clean=agreed.cuts,
             certain=sum(len(f.certain) for f in findings),
             suspects=sum(len(f.suspects) for f in findings),
             witnessed=all(f.witnessed for f in findings if f.suspects),
+            ranks_fine=2 * sum(f.clean > 0 and not f.suspects for f in findings)
+            >= len(findings)
+            > 1,
             raised=sum(f.raised for f in findings),
             unstable=any(f.unstable for f in findings),
             imprecise=any(f.imprecise for f in findings),
             dead=any(f.dead for f in findings),
             overflow=overflow,
-            next_scale=agreed.scale * run.scaler.get_backoff_factor() if overflow else 1.0,
+            next_scale=agreed.scale * (run.scaler.get_backoff_factor() if overflow else 1.0),
             spike=agreed.norm > limit,
             wild=agreed.cuts > 0 and progress.trend.is_wild(agreed.level / 2),
         )
@@ -184,6 +190,7 @@ class Actor:
         # When spikes have not stopped, they are the new normal.
         kept = self._run.config.patience if new_level else NORMS_KEPT - 1
         progress.norms = (*progress.norms[-kept:], tuple(agreed.sample()))
+        progress.usual_norms = remembered(progress.usual_norms, agreed.sample())
         progress.trend = progress.trend.after(agreed.level, progress.updates)
 
     def _loss_diverged(self, agreed: Agreed, batch: Rows, loss_fn: LossFn) -> bool:
@@ -193,22 +200,24 @@ class Actor:
         blown_up = trend.blown_up()
         if not (blown_up or trend.drifting(progress.updates)):
             return False
-        if not self._recovery.got_worse(batch, agreed.own.rows, loss_fn, 1.5 if blown_up else 1.1):
-            progress.trend = trend.rebased(progress.updates)
-        elif blown_up:
+        worse = self._recovery.got_worse(batch, agreed.own.rows, loss_fn, 1.5 if blown_up else 1.1)
+        if worse and blown_up:
             self._recovery.diverged("loss", None)
             return True
-        else:
-            progress.trend = trend._replace(warned=True)
+        creeping = worse or not trend.rose_suddenly()
+        if creeping and not trend.warned:
             updates = plan.target(run.state.snapshots, trend.good_until, None, 0)
             path = run.store.path(run.state.ledger.run, updates)
+            advice = "consider a lower rate" if worse else "look at the data and the loss's weights"
             run.record(
                 "drift",
                 f"The loss has been rising for {progress.updates - trend.good_until} updates, from "
-                f"{trend.best:.4g} to {trend.slow:.4g} an input frame. Training goes on; consider "
-                f"a lower rate. The last good snapshot is kept: {path}",
+                f"{trend.best:.4g} to {trend.slow:.4g} an input frame. Training goes on; {advice}. "
+                f"The last good snapshot is {path}",
                 snapshot=str(path),
             )
+        stays = creeping and not blown_up
+        progress.trend = trend._replace(warned=True) if stays else trend.rebased(progress.updates)
         return False
 
     def _tell(

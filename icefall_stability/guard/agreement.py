@@ -5,17 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..err import StabilityError
 from .culprits import Findings, Inquiry, screen
 from .history import Norm
 from .passes import LossFn, Pass
-from .quarantine import Blame
+from .quarantine import TOO_LARGE, Blame
 from .rows import Rows
 from .run import Run
 
 _RETRY_WHOLE_AFTER = 2000  # steps: memory may have been short for a passing reason
 _TOO_BIG_KEPT = 64
+
+
+class _Report(NamedTuple):
+    """One rank's numbers. The first four are measured on the device."""
+
+    loss: float
+    norm: float
+    buffers: float
+    scale: float
+    raised: float
+    news: float
+    ended: float
+    cuts: float
+    frames: float
 
 
 @dataclass
@@ -59,38 +74,60 @@ def agree(
     state.too_big = tuple(t for t in state.too_big if abs(step - t[2]) < _RETRY_WHOLE_AFTER)
     passes.too_big = [(count, longest) for count, longest, _ in state.too_big]
 
-    def exchange(result: Pass, news: bool) -> tuple[list[list[float]], list[bool] | None]:
-        frames = sum(batch.lengths[row] for row in result.rows)
-        known = (result.error is not None, news, len(result.rows), frames)
-        used = lambda: [p.grad is not None for p in run.updater.parameters]  # noqa: E731
-        return run.ranks.exchange(passes.measure(result), known, used)
-
     passes.rewind.mark()
     rows, bad_input = screen(batch, batch.without(run.quarantine.ids))
     own = passes.run(batch, rows, loss_fn, backward=True)
+    gone = run.ranks.rank == 0 and run.snapshot_is_gone()
     split = len(passes.too_big) > len(state.too_big)
-    table, used = exchange(own, bool(split or unreadable or bad_input or dev_incidents))
-    flaws = [passes.flaw(bool(raised), *numbers) for *numbers, _, raised, _, _, _ in table]
+    news = bool(split or gone or unreadable or bad_input or dev_incidents)
+    table, used = _exchange(run, own, batch, news=news)
+    flaws = [passes.flaw(bool(r.raised), r.loss, r.norm, r.buffers) for r in table]
 
     findings: list[Findings] = []
-    if any(flaws) or any(row[5] for row in table):
-        mine = Findings(certain=[*unreadable, *bad_input], shape=batch.shape())
+    if any(flaws) or any(report.news for report in table):
+        mine = Findings(certain=[*unreadable, *bad_input], snapshot_gone=gone, shape=batch.shape())
         if flaw := flaws[run.ranks.rank]:
             own = Inquiry(passes, batch, loss_fn, control, training=True).conduct(own, flaw, mine)
+        mine.clean = len(own.rows)
         too_big = passes.too_big[len(state.too_big) :]
-        for rank, news in enumerate(run.ranks.gather((mine, too_big, dev_incidents))):
-            findings.append(news[0])
-            _take_in(run, rank, news[0], news[1], news[2])
+        for rank, told in enumerate(run.ranks.gather((mine, too_big, dev_incidents))):
+            findings.append(told[0])
+            _take_in(run, rank, *told)
         if any(flaws):
-            table, used = exchange(own, False)
+            table, used = _exchange(run, own, batch)
 
-    scale = table[0][3]
-    cuts, frames = sum(row[6] for row in table), max(sum(row[7] for row in table), 1)
-    loss = sum(row[0] for row in table)
-    summed = sum(row[0] * row[6] for row in table) if passes.mean else loss
-    squares = [row[1] ** 2 for row in table if row[6]]
-    norm = math.sqrt(sum(squares) / max(len(squares), 1)) / scale
+    scale = table[0].scale
+    cuts, frames = sum(r.cuts for r in table), max(sum(r.frames for r in table), 1)
+    loss = sum(r.loss for r in table)
+    summed = sum(r.loss * r.cuts for r in table) if passes.mean else loss
+    squares = [r.norm**2 for r in table if r.cuts]
+    norm = math.sqrt(sum(squares) / max(len(squares), 1)) / (scale or 1.0)
     return Agreed(own, findings, used, int(cuts), frames, loss, summed / frames, norm, scale)
+
+
+def agree_on_the_end(run: Run) -> None:
+    """Meet the other ranks at an epoch's end, or at the step that they are still taking."""
+    if run.ranks.world_size > 1:
+        _exchange(run, Pass([]), Rows(None), ended=True)
+
+
+def _exchange(
+    run: Run, result: Pass, batch: Rows, *, news: bool = False, ended: bool = False
+) -> tuple[list[_Report], list[bool] | None]:
+    frames = sum(batch.lengths[row] for row in result.rows)
+    rows, used = run.ranks.exchange(
+        run.passes.measure(result),
+        (result.error is not None, news, ended, len(result.rows), frames),
+        lambda: [p.grad is not None for p in run.updater.parameters],
+    )
+    table = [_Report(*row) for row in rows]
+    early = [rank for rank, report in enumerate(table) if report.ended]
+    if 0 < len(early) < len(table):
+        raise StabilityError(
+            f"Rank(s) {early} ran out of batches while the others went on. Every rank needs the "
+            "same number: use StableBucketingSampler, and call guard.step on every batch."
+        )
+    return table, used
 
 
 def _take_in(
@@ -110,8 +147,8 @@ def _take_in(
             rank=rank,
             batch=findings.shape,
         )
-        # If even single cuts did not fit, the batch's size was not the trouble.
-        if not findings.raised:
+        # If a cut did not fit even alone, the batch's size was not the trouble.
+        if not (findings.raised or any(b.reason == TOO_LARGE for b in findings.suspects)):
             new = tuple((rows, longest, state.progress.step) for rows, longest in too_big)
             state.too_big = (state.too_big + new)[-_TOO_BIG_KEPT:]
     if run.ranks.rank == 0:

@@ -28,7 +28,8 @@ class GuardConfig:
     """Clip the gradient to this multiple of the median norm of the last 100 updates."""
 
     spike_ratio: float = 10.0
-    """A spike's gradient norm, in medians of batches of like duration; ``inf`` turns it off."""
+    """A spike's least gradient norm, in medians of batches of like duration. It counts tenfold
+    where the gradient is clipped, here or by ScaledAdam. ``inf`` turns the test off."""
 
     patience: int = 3
     """Steps in a row: so many non-finite ones are divergence, and no more spikes are skipped."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .passes import LossFn, Pass, Passes, is_out_of_memory
-from .quarantine import BAD_INPUT, Blame
+from .policy import FEW_CUTS
+from .quarantine import BAD_INPUT, EXTREME_INPUT, TOO_LARGE, Blame
 from .rows import Rows
 from .tensors import first_non_finite, shrunk, watching_outputs
 
@@ -28,12 +29,17 @@ class Findings:
     raised: int = 0
     """The count of rows, if the loss raised on every one."""
     error: str = ""
+    out_of_memory: bool = False
+    """That error was a failed allocation."""
     imprecise: bool = False
     """Not finite under autocast, but finite in fp32."""
     dead: bool = False
     """The weights are not finite."""
     module: str | None = None
     """Where the first non-finite value appeared."""
+    clean: int = 0
+    """The count of rows that are left."""
+    snapshot_gone: bool = False
     shape: dict[str, int] = field(default_factory=dict)
 
 
@@ -63,7 +69,7 @@ class Inquiry:
             return Pass([])
 
         bad = self._batch.non_finite(rows)
-        if bad:
+        if bad or len(rows) == 1:  # a lone cut gets the second chance that bisection gives others
             findings.certain += [self._batch.blame(row, BAD_INPUT, "") for row in bad]
             rows = [row for row in rows if row not in bad]
             first, again = self._try(rows)
@@ -87,9 +93,10 @@ class Inquiry:
         findings.unstable = findings.witnessed and self._weights_are_at_fault(failing, clean[:1])
         self._amp = self._training
         if len(failing) == len(rows) and first.error is not None and not (
-            findings.witnessed and len(rows) == 1 and is_out_of_memory(first.error)
+            findings.witnessed and len(rows) <= FEW_CUTS and is_out_of_memory(first.error)
         ):  # fmt: skip
             findings.raised, findings.error = len(rows), _describe(first.error)
+            findings.out_of_memory = is_out_of_memory(first.error)
             passes.undo(self._training)
             return Pass([], error=first.error)
         fallback = (flaw, _describe(first.error))
@@ -126,8 +133,10 @@ class Inquiry:
             for group, flaw, error in level:
                 if len(group) == 1:
                     failing += group
-                    too_large = error is not None and is_out_of_memory(error)
-                    self._details[group[0]] = ("too_large" if too_large else flaw, _describe(error))
+                    self._details[group[0]] = (
+                        self._reason(group[0], flaw, error),
+                        _describe(error),
+                    )
                     continue
                 for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                     result, found = self._try(half)
@@ -149,13 +158,16 @@ class Inquiry:
         loss, norm, buffers, _ = passes.measure(result, self._training).tolist()
         return result, passes.flaw(result.error is not None, loss, norm, buffers)
 
+    def _reason(self, row: int, flaw: str, error: Exception | None) -> str:
+        if error is not None and is_out_of_memory(error):
+            return TOO_LARGE
+        return EXTREME_INPUT if self._batch.is_extreme(row) else flaw
+
     def _weights_are_at_fault(self, failing: list[int], company: list[int]) -> bool:
         """A model on the verge of diverging overflows on its longest cuts first. A bad cut is
         bad under any weights, and an innocent one recovers when they shrink."""
-        ordinary = [
-            row for row in failing if not self._details.get(row, ("", ""))[1]
-        ]  # none that raised
-        ordinary = [row for row in ordinary if not self._batch.is_extreme(row)][:_SHRUNK_TRIES]
+        reasons = {row: self._details.get(row, ("non_finite",))[0] for row in failing}
+        ordinary = [row for row in failing if reasons[row].startswith("non_finite")][:_SHRUNK_TRIES]
         if not ordinary:
             return False
         self._passes.undo(self._training)

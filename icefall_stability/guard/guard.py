@@ -13,7 +13,7 @@ from torch import nn
 
 from . import resume
 from .action import Actor
-from .agreement import agree
+from .agreement import agree, agree_on_the_end
 from .config import GuardConfig
 from .loader import Loaders
 from .passes import LossFn
@@ -79,6 +79,7 @@ class Guard:
         self._unreadable: list[Blame] = []
         self._control: Rows | None = None
         self._begun = False
+        self._rate_is_anchored = False
         run.ranks.copy_from_leader([*run.model.parameters(), *run.passes.rewind.buffers()])
         resume.load_quarantine(run, {})
         if run.params.get("stability"):
@@ -117,6 +118,7 @@ class Guard:
                 kept = rows.without(run.quarantine.ids)
                 batch = batch if len(kept) == len(rows) else rows.take(kept)
             yield batch
+        agree_on_the_end(run)
         if self._begun:  # the recipe saves epoch-N.pt next
             self._actor.weights_are_sound()
             run.publish()
@@ -137,9 +139,9 @@ class Guard:
         counter = run.params.get("batch_idx_train")
         if not self._begun:
             self._begin(counter)
-        counts = counter is not None and counter != progress.step
-        progress.step = counter if counts else progress.step + 1  # type: ignore[assignment]
-        self._actor.batch_idx_train = counter if counts else None
+        self._actor.batch_idx_train = counter if counter != run.last_counter else None
+        run.last_counter = counter
+        progress.step = self._actor.batch_idx_train or progress.step + 1
         self._recovery.save_ledger()
         run.updater.refresh()
 
@@ -195,7 +197,8 @@ class Guard:
         if state:
             resume.load_state(run, state)
             run.updater.drop_held()
-            self._begun, self._actor.just_loaded = False, True
+            self._begun = False
+            self._actor.just_loaded = self._rate_is_anchored = True
         resume.enforce_rate(run)
         run.publish()
 
@@ -209,6 +212,7 @@ class Guard:
         run = self._run
         if not checkpoint.get("stability"):
             run.state.anchor = run.rates.stock_anchor(run.asked_lr, checkpoint, run.rate_key)
+            self._rate_is_anchored = True
         self.load_state_dict(checkpoint.get("stability"))
         resume.check_parts(run, checkpoint)
 
@@ -216,10 +220,10 @@ class Guard:
         """Before the first step, by when the script has restored all that it will."""
         run = self._run
         self._begun = True
-        if counter is not None:
-            run.state.progress.step = max(counter - 1, 0)
-        if not self._actor.just_loaded:
+        if counter:
+            run.state.progress.step = counter - 1
+        if not self._rate_is_anchored:
             run.state.anchor = run.rates.stock_anchor(run.asked_lr, {}, None)
         resume.enforce_rate(run)
         run.updater.zero_grad()
-        self._recovery.ensure_start()
+        self._recovery.ensure_snapshot()

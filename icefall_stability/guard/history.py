@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 NORMS_KEPT = 256
 _LEAST_ALIKE = 8
+_MOST_ALIKE = 48
+_LONG_RUN = 1000
 _RECENT = 20
 
 
@@ -35,12 +37,30 @@ def spike_limit(batch: Norm, past: Sequence[Sequence[float]], ratio: float) -> f
     # A sum over more frames has a larger gradient; one over fewer is noisier, not smaller.
     norms = sorted(
         value * max(1.0, batch.frames / frames, 1.0 if known else length / per_cut)
-        for value, frames, per_cut in (alike if known else past)
+        for value, frames, per_cut in (alike if known else past)[-_MOST_ALIKE:]
     )
     if len(norms) < _LEAST_ALIKE:
         return float("inf")
     limit = ratio * max(norms[len(norms) // 2], 0.7 * norms[-1 - len(norms) // 12])
     return (limit if known else 2 * limit) or float("inf")
+
+
+def remembered(usual: Mapping[str, Sequence[float]], batch: Norm) -> dict[str, Sequence[float]]:
+    """With one more batch: per octave of duration, a count and the long-run mean norm a frame."""
+    count, mean = usual.get(_octave(batch), (0, 0.0))
+    count, value = min(count + 1, _LONG_RUN), batch.value / batch.frames
+    value = min(value, 10 * mean) if mean else value
+    return {**usual, _octave(batch): (count, mean + (value - mean) / count)}
+
+
+def spike_floor(usual: Mapping[str, Sequence[float]], batch: Norm) -> float:
+    """Once a model fits most batches, any other stands out from the recent ones. Yet a gradient
+    of the size that the optimizer has long been seeing does no harm."""
+    return 4 * usual.get(_octave(batch), (0, 0.0))[1] * batch.frames
+
+
+def _octave(batch: Norm) -> str:
+    return str(int(batch.frames_per_cut).bit_length())
 
 
 def above(value: float, reference: float, ratio: float) -> bool:
@@ -52,7 +72,7 @@ class Trend(NamedTuple):
     """The loss a frame over the run."""
 
     start: float = 0.0
-    """Of the first batch, before any update."""
+    """The lowest of the first three batches: one may be a spike, or the blow-up may be on."""
     recent: tuple[float, ...] = ()
     slow: float = 0.0
     """A running mean whose memory grows with the run."""
@@ -60,24 +80,24 @@ class Trend(NamedTuple):
     """The lowest that ``slow`` has been."""
     good_until: int = 0
     """The last update before the loss left its best level."""
+    jump: float = 0.0
+    """The largest rise within ten batches since then."""
     warned: bool = False
 
     def after(self, level: float, updates: int) -> Trend:
         """With one more batch's loss."""
-        if not self.recent:
-            return Trend(level, (level,), level, level)
+        recent = (*self.recent[1 - _RECENT :], level)
+        if len(recent) <= 3:
+            return Trend(min(recent), recent, min(recent), min(recent))
         memory = _memory(updates)
         slow = self.slow + (min(level, self.slow + 2 * abs(self.slow)) - self.slow) / memory
         best = min(self.best, slow)
         at_best = not self._risen(slow, 1.05) and not self.is_wild(level)
-        return Trend(
-            self.start,
-            (*self.recent[1 - _RECENT :], level),
-            slow,
-            best,
-            max(self.good_until, updates - memory) if at_best else self.good_until,
-            self.warned and not at_best,
-        )
+        if at_best:
+            return Trend(self.start, recent, slow, best, max(self.good_until, updates - memory))
+        half = len(recent) // 2
+        jump = max(self.jump, statistics.median(recent[half:]) - statistics.median(recent[:half]))
+        return Trend(self.start, recent, slow, best, self.good_until, jump, self.warned)
 
     def is_wild(self, level: float) -> bool:
         """Whether a loss is far above the best level, and above where the run started."""
@@ -93,6 +113,10 @@ class Trend(NamedTuple):
         """Whether the loss has long been well above its best, and nobody has been told."""
         long = updates - self.good_until > max(100, 4 * _memory(updates))
         return long and not self.warned and self._risen(self.slow, 1.25)
+
+    def rose_suddenly(self) -> bool:
+        """Whether most of the rise came at once, as when a recipe changes its loss's weights."""
+        return self.jump > (statistics.median_low(self.recent) - self.best) / 2
 
     def rebased(self, updates: int) -> Trend:
         """Accept the present level as normal: the data or the loss changed, not the model."""

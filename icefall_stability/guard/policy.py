@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..grad_scale import COLLAPSED_BELOW
 from .config import GuardConfig
 
-_FEW_CUTS = 3
+FEW_CUTS = 3
 _PROVEN_AFTER = 10  # clean steps, after which the data as a whole is known to be fine
 _WINDOW = 20  # steps over which scattered failures are counted
 _IDLE_STEPS = 50
@@ -35,6 +35,8 @@ class Evidence(NamedTuple):
     suspects: int = 0
     witnessed: bool = True
     """On each rank with suspects, the model works on some other cut."""
+    ranks_fine: bool = False
+    """At least half of the ranks have clean cuts and no suspects."""
     raised: int = 0
     """On ranks where the loss raised on every cut."""
     unstable: bool = False
@@ -43,7 +45,7 @@ class Evidence(NamedTuple):
     dead: bool = False
     overflow: bool = False
     next_scale: float = 1.0
-    """What an overflow leaves of the scale."""
+    """The scale, after this step's overflow if there is one."""
     spike: bool = False
     wild: bool = False
     """The loss of the clean cuts is far too high."""
@@ -76,7 +78,7 @@ def decide(
     """What to do with a step.
 
     Args:
-      started: The run has had a good step.
+      started: The run has had a good step, so an error is not simply a bug.
       moved: The weights were updated since the start or the last rollback.
 
     >>> def verdict(**e):
@@ -88,11 +90,12 @@ def decide(
         return Verdict(Action.DIVERGED, "weights"), tally
 
     total = e.clean + e.suspects + e.raised
-    minority = 2 * e.suspects <= total
+    minority = 2 * e.suspects <= total or e.ranks_fine
     rest_is_sane = not (e.spike or e.wild or e.unstable)
-    blame = e.witnessed and rest_is_sane and (minority or e.suspects <= _FEW_CUTS)
+    blame = e.witnessed and rest_is_sane and (minority or e.suspects <= FEW_CUTS)
     failed = e.imprecise or (e.suspects > 0 and not blame and not (minority and rest_is_sane))
-    # Many bad cuts beside sane ones, in a run that never saw clean batches, are bad data.
+    # Many bad cuts beside sane ones are bad data, unless the batches have been clean so far:
+    # then the model gets one rollback, after which this count starts again.
     unproven = tally.clean_steps < _PROVEN_AFTER
     model_failed = failed and not (unproven and e.clean > 0 and rest_is_sane and not e.imprecise)
 
@@ -114,8 +117,9 @@ def decide(
     if e.raised and (not started or tally.errors_in_a_row >= config.patience):
         return Verdict(Action.RAISE, "error"), tally
     if bad and _too_many(tally, config.max_bad_share):
-        model = e.suspects > e.certain and not unproven and moved
-        return Verdict(Action.DIVERGED if model else Action.STOP, "cuts", blame), tally
+        return Verdict(Action.STOP, "cuts", e.witnessed and rest_is_sane), tally
+    if e.next_scale < COLLAPSED_BELOW:
+        return Verdict(Action.DIVERGED, "scale"), tally
     if failed:
         reason = "precision" if e.imprecise else "non_finite"
         diverged = model_failed and _keeps_failing(failures, config.patience, moved)
@@ -125,8 +129,6 @@ def decide(
             return Verdict(Action.STOP, "idle", blame), tally
         return Verdict(Action.SKIP, "error" if e.raised else "empty", blame), tally
     if e.overflow:
-        if e.next_scale < COLLAPSED_BELOW:
-            return Verdict(Action.DIVERGED, "scale"), tally
         return Verdict(Action.OVERFLOW, "overflow", blame), tally
     if e.spike and tally.spikes_in_a_row <= config.patience:
         return Verdict(Action.SKIP, "spike"), tally

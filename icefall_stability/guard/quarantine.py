@@ -17,7 +17,9 @@ FILENAME = "quarantine.txt"
 
 BAD_INPUT = "non_finite_input"
 UNREADABLE = "unreadable"
-_DATA_REASONS = (BAD_INPUT, UNREADABLE, "too_large")
+EXTREME_INPUT = "extreme_input"
+TOO_LARGE = "too_large"
+_DATA_REASONS = (BAD_INPUT, UNREADABLE, EXTREME_INPUT, TOO_LARGE)
 
 _HEADER = (
     f"# icefall_stability quarantine, version {VERSION}\n"

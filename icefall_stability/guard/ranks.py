@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, TypeVar
 
@@ -62,17 +63,25 @@ class Ranks:
         """Call ``make`` on rank 0; all ranks get its result, or all raise its error."""
         if self.world_size == 1:
             return make()
-        box: list[Any] = [None, None]
+        outcome: tuple[Any, Exception | None] = (None, None)
         if self.rank == 0:
             try:
-                box[0] = make()
+                outcome = (make(), None)
             except Exception as error:
-                box[1] = error
-        with self._on_device():
-            dist.broadcast_object_list(box, src=self._leader, group=self._group)
-        if box[1] is not None:
-            raise box[1]
-        return box[0]
+                outcome = (None, error)
+        # In pieces, since NCCL passes them through GPU memory and a snapshot is large.
+        data, received = pickle.dumps(outcome), bytearray()
+        while True:
+            piece = [data[len(received) : len(received) + _BUCKET_BYTES]]
+            with self._on_device():
+                dist.broadcast_object_list(piece, src=self._leader, group=self._group)
+            received += piece[0]
+            if len(piece[0]) < _BUCKET_BYTES:
+                break
+        result, failure = outcome if self.rank == 0 else pickle.loads(received)
+        if failure is not None:
+            raise failure
+        return result
 
     @torch.no_grad()
     def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:

@@ -56,14 +56,14 @@ class Rates:
 
     def stock_anchor(self, asked: float, checkpoint: Mapping[str, Any], key: str | None) -> float:
         """The first group's share of ``base_lr`` in a run that has no state of ours."""
-        base_lrs = self._base_lrs()
-        if self.eden and base_lrs:
-            restored = getattr(self.scheduler, "batch", 0) > 0 and asked not in base_lrs
-            return base_lrs[0] / (self.guess_base_lr() if restored else asked)
         groups: Sequence[Any] = (checkpoint.get("optimizer") or {}).get("param_groups", ())
-        if groups and checkpoint.get(key or ""):
+        if groups and checkpoint.get(key or "") and not self.eden:
             return undecayed(groups[0]) / checkpoint[key or ""]
-        return self.undecayed() / asked
+        base_lrs = self._base_lrs()
+        stepped = getattr(self.scheduler, "batch" if self.eden else "last_epoch", 0) > 0
+        restored = stepped and asked not in base_lrs
+        first = base_lrs[0] if base_lrs and self.eden else self.undecayed()
+        return first / (self.guess_base_lr() if restored else asked)
 
     def found(self, anchor: float) -> tuple[float, float]:
         """The ``base_lr`` that the optimizer stands at, and the scheduler's. Either may or may

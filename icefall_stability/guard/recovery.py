@@ -47,21 +47,28 @@ class Recovery:
         own = first_non_finite([*run.model.named_parameters(), *buffers])
         return next(filter(None, run.ranks.gather(own)), "the weights")
 
-    def ensure_start(self) -> None:
-        """Take a first snapshot if there is none, or if they are all gone."""
-        run = self._run
-        if not run.ranks.from_leader(lambda: any(map(run.store.exists, self._paths()))):
-            run.state.snapshots = ()
-            if self.bad_weight() is None:
-                self.snapshot()
+    def ensure_snapshot(self) -> None:
+        """Take a first snapshot, or put the present point in the place of a newest that is gone.
+
+        The list stays as it was, so that a replay after a restart makes the same choices.
+        """
+        run, state = self._run, self._run.state
+        if run.ranks.from_leader(run.snapshot_is_gone) and self.bad_weight() is None:
+            state.snapshots = state.snapshots or (state.progress.updates,)
+            self._write_newest(needed=True)
 
     def snapshot(self) -> None:
         """Save the present point, which has been checked, and thin out the older ones."""
         run, state = self._run, self._run.state
-        before, first = state.snapshots, not state.snapshots
-        taken = [*before, state.progress.updates]
-        good_until = state.progress.trend.good_until
-        state.snapshots = tuple(plan.thinned(taken, good_until, run.config.max_snapshots))
+        before, progress = state.snapshots, state.progress
+        taken = [*(n for n in before if n < progress.updates), progress.updates]
+        kept = plan.thinned(taken, progress.trend.good_until, run.config.max_snapshots)
+        state.snapshots = tuple(kept)
+        if not self._write_newest(needed=False):
+            state.snapshots = before
+
+    def _write_newest(self, needed: bool) -> bool:
+        run, state = self._run, self._run.state
 
         def write() -> str | None:
             params: dict[str, Any] = {
@@ -73,16 +80,16 @@ class Recovery:
             params["files_then"] = {path.name: path.lstat().st_mtime_ns for path in files}
             parts = (run.rates.optimizer, run.rates.scheduler, run.scaler, None)
             content = collect(run.model, run.model_avg, params, *parts)
-            failure = run.store.save(self._paths()[-1], content, needed=first)
+            failure = run.store.save(self._paths()[-1], content, needed=needed)
             if failure is None:
                 run.store.keep_only(self._paths())
             return failure
 
         failure = run.ranks.from_leader(write)
         if failure is not None:
-            outcome = "It is kept in memory" if first else "The older ones stay"
+            outcome = "It is kept in memory" if needed else "The older ones stay"
             run.record("snapshot_failed", f"{failure}. {outcome}; free some disk space.")
-            state.snapshots = state.snapshots if first else before
+        return failure is None
 
     def save_ledger(self) -> None:
         """Write the last rollback's ledger. This waits for the next step, so that a loop which
@@ -136,9 +143,7 @@ class Recovery:
         )
         new_lr = max(lowered(ledger.base_lr, optimizer, config.back_off ** (1 + quick)), floor)
 
-        if cause == "cuts" and last is not None and last.cause == cause and quick:
-            self.stop(cause, module, setback, "A rollback did not cure it.")
-        if state.snapshots and target == updates:
+        if target == updates and cause != "weights":
             self.stop(cause, module, setback, "There are no earlier weights to return to.")
         if len(ledger.setbacks) - ledger.forgiven >= config.max_rollbacks:
             self.stop(cause, module, setback, f"All {config.max_rollbacks} rollbacks are spent.")
@@ -239,9 +244,11 @@ class Recovery:
         state.ledger.base_lr = base_lr
         state.progress = Progress.load(saved["progress"])
         state.snapshots = tuple(n for n in state.snapshots if n <= state.progress.updates)
-        state.tally = Tally(clean_steps=state.tally.clean_steps)
+        state.tally = Tally()
         state.since_rollback = 0
-        for key in ("batch_idx_train", *_REWOUND_PARAMS):
+        if run.params.get("batch_idx_train"):
+            run.last_counter = run.params["batch_idx_train"] = state.progress.step
+        for key in _REWOUND_PARAMS:
             if key in run.params and key in snapshot:
                 run.params[key] = snapshot[key]
         run.note_rates()

@@ -53,7 +53,7 @@ def summary(
     if module:
         lines.append(f"First non-finite module: {module}")
     check_data = "`icefall-stability check-data --read-data` on the training manifest"
-    if setback is None or cause == "cuts":
+    if setback is None:
         tally = state.tally
         if cause == "cuts":
             lines.append(

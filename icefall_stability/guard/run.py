@@ -61,6 +61,8 @@ class Run:
             raise InputError(f"The learning rate is {self.asked_lr}; give a positive one.")
         self.state = State(Ledger(self.asked_lr, self.asked_lr, self.asked_lr))
         self.state.anchor = self.rates.stock_anchor(self.asked_lr, {}, None)
+        self.last_counter: int | None = None
+        """``batch_idx_train`` as last seen. If the script does not raise it, the guard counts."""
         self.state.progress.step = self.params.get("batch_idx_train", 0)
 
     def record(self, kind: str, message: str, **details: Any) -> None:
@@ -72,6 +74,11 @@ class Run:
         """Bring ``params["stability"]`` up to date: the recipe may save it at any time."""
         self.params["stability"] = self.state.dump(self.quarantine.notes)
         return self.params["stability"]
+
+    def snapshot_is_gone(self) -> bool:
+        """Whether the newest snapshot is missing. Only rank 0 can tell."""
+        taken = self.state.snapshots
+        return not (taken and self.store.exists(self.store.path(self.state.ledger.run, taken[-1])))
 
     def note_rates(self) -> None:
         """Remember where the rates stand, to compare after a restart."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Progress:
     updates: int = 0
     norms: tuple[tuple[float, ...], ...] = ()
     """Recent :class:`history.Norm`, as plain tuples."""
+    usual_norms: Mapping[str, Sequence[float]] = field(default_factory=dict)
     update_norms: tuple[float, ...] = ()
     trend: Trend = field(default_factory=Trend)
 

@@ -31,6 +31,8 @@ class Updater:
         self._config = config
         self.device = ranks.device
         self.scaling = scaler is not None and scaler.is_enabled()
+        own_clipper = optimizer.param_groups[0].get("clipping_scale")  # ScaledAdam's
+        self.clips = bool(config.clip_norm or config.clip_running or own_clipper)
         self._one = torch.ones((), device=self.device)
         self.parameters: list[Tensor] = []
         self.refresh()

@@ -110,6 +110,16 @@ def test_mostly_bad_data_stops_early(run, spoil, size):
     assert run.guard.rollbacks == 0 and run.is_finite()
 
 
+@pytest.mark.parametrize("share, rollbacks", [(0.3, 0), (0.6, 1)])
+def test_bad_data_late_in_the_run_stops_it_too(run, share, rollbacks):
+    run.train(30)
+    with pytest.raises(TrainingAborted, match="Too many cuts are bad"):
+        for number in range(100, 160):
+            bad = (torch.rand(16) < share).nonzero().flatten().tolist()
+            run.step(make_unalignable(make_batch(number, size=16), bad))
+    assert run.guard.rollbacks <= rollbacks and run.guard.quarantined
+
+
 def test_a_few_percent_of_bad_cuts_never_stop_the_run(run):
     expected = set()
     for number in range(150):

@@ -9,7 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from icefall_stability import TrainingAborted, save_checkpoint
-from icefall_stability.testing import InfLoss, NanInput, NanWeight
+from icefall_stability.testing import GradientSpike, InfLoss, NanInput, NanWeight
 
 from .rig import Eden, Net, ScaledAdam, ctc, fingerprint
 
@@ -211,3 +211,29 @@ def test_a_full_disk_does_not_end_the_run(run, full_disk):
     assert sum(step.applied for step in steps) == 69
     assert run.guard.rollbacks == 1 and run.guard.quarantined == {"3-0"}
     assert not list(run.exp_dir.rglob("*.partial"))
+
+
+def test_snapshots_that_vanish_in_mid_run_are_replaced(run):
+    run.train(5)
+    shutil.rmtree(run.exp_dir)
+    run.train(5)
+    assert run.step(faults=[NanWeight()]).rolled_back and run.params["batch_idx_train"] == 6
+
+
+def test_ruined_weights_twice_in_a_row(run):
+    assert all(step.rolled_back for step in run.train(2, faults=[NanWeight()]))
+
+
+def test_an_infinite_weight_behind_an_overflow(rig, fp16):
+    run = rig(**fp16())
+    run.train(2)
+    run.model.out.bias.data[0] = torch.inf
+    loss_fn = lambda model, batch: (model.out.bias.square().tanh().sum(), None)  # noqa: E731
+    assert run.step(loss_fn=loss_fn).rolled_back and run.is_finite()
+
+
+def test_a_spike_in_the_first_batch_does_not_hide_a_blow_up(rig):
+    run = rig(lr=1e-4, net=NO_NORM)
+    run.train(30, faults=[GradientSpike(step=1, factor=1e6)])
+    run.model.out.weight.data *= 1e3
+    assert any(step.rolled_back for step in run.train(30))

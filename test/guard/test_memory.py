@@ -57,7 +57,20 @@ def test_a_cut_that_cannot_fit_alone(run, size):
     assert run.step(batch, loss_fn).applied == (size > 1)
     (incident,) = run.incidents("quarantine")
     assert (incident["cuts"], incident["reason"]) == (["9-0"], "too_large")
+    assert not run.guard.state_dict()["too_big"]
     assert "160.0 s (0.04 hours)" in incident["message"]
+
+
+def test_a_lone_cut_gets_a_second_chance_even_at_the_start(run):
+    errors = [RuntimeError("CUDA out of memory") for _ in range(3)]
+
+    def loss_fn(model, batch):
+        if errors:
+            raise errors.pop()
+        return ctc(model, batch)
+
+    steps = [run.step(make_batch(n, size=1), loss_fn) for n in (1, 2)]
+    assert [step.applied for step in steps] == [False, True] and not run.guard.quarantined
 
 
 def test_no_cut_is_blamed_when_none_fits(run):

@@ -11,7 +11,13 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from icefall_stability import Guard, TrainingAborted, load_latest_checkpoint, save_checkpoint
+from icefall_stability import (
+    Guard,
+    StabilityError,
+    TrainingAborted,
+    load_latest_checkpoint,
+    save_checkpoint,
+)
 from icefall_stability.testing import (
     GradientSpike,
     InfLoss,
@@ -83,9 +89,9 @@ def a_rank_loses_its_whole_batch(rig, rank):
     run = rig()
     run.train(2)
     for loser in (0, 1):
-        batch = run.next_batch()
+        batch = run.next_batch(size=8 if rank == loser else 3)
         step = run.step(make_unalignable(batch, range(8)) if rank == loser else batch)
-        assert step.applied and step.info["cuts"] == (0 if rank == loser else 8)
+        assert step.applied and step.info["cuts"] == (0 if rank == loser else 3)
     assert_identical(run)
     assert len(run.guard.quarantined) == 16
 
@@ -139,6 +145,13 @@ def resume_without_a_shared_file_system(rig, rank):
     assert run.exp_dir.exists() == (rank == 0)
 
 
+def uneven_epochs_get_an_error(rig, rank):
+    run = rig()
+    with pytest.raises(StabilityError, match="ran out of batches"):
+        for batch in run.guard.batches([run.next_batch()] * (2 + rank)):
+            run.step(batch)
+
+
 def sync_batch_norm_is_refused(rig, rank):
     with pytest.raises(ValueError, match="SyncBatchNorm.*collective"):
         rig(net=lambda: torch.nn.SyncBatchNorm.convert_sync_batchnorm(Net()))
@@ -154,6 +167,7 @@ SCENARIOS = [
     all_ranks_stop_together,
     bad_dev_cuts_reach_rank_zero,
     resume_without_a_shared_file_system,
+    uneven_epochs_get_an_error,
     sync_batch_norm_is_refused,
 ]
 

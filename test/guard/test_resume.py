@@ -147,3 +147,21 @@ def test_a_higher_rate_does_what_it_does_without_the_guard(rig, old, in_force):
     second = rig(lr=0.045, scheduler=partial(Eden, old=old), checkpoint=first.checkpoint())
     second.step()
     assert second.guard.base_lr == second.scheduler.base_lrs[1] == in_force
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS[2:])
+def test_a_lower_rate_wins_on_a_stock_checkpoint_without_resume(rig, scheduler):
+    run = rig(lr=0.045, scheduler=scheduler)
+    for _ in range(6):
+        run.stock_step()
+    before, params = rates(run), {"base_lr": 0.02}
+    guard = Guard(run.model, run.optimizer, run.scheduler, exp_dir=run.exp_dir, params=params)
+    guard.step(make_batch(1), ctc)
+    assert rates(run) == pytest.approx([rate * 0.02 / 0.045 for rate in before], rel=0.2)
+
+
+def test_the_guard_counts_if_the_script_does_not(rig):
+    run = rig(scheduler=Eden)
+    for number in range(5):
+        run.guard.step(make_batch(number), ctc)
+    assert run.scheduler.batch == 4

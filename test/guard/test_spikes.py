@@ -49,3 +49,15 @@ def test_a_switch_to_harder_data_is_no_divergence(run):
         batch["inputs"] = batch["inputs"].flip(-1)
         run.step(batch)
     assert {i["kind"] for i in run.incidents()} <= {"spike"}
+
+
+def test_a_spike_stands_out_from_recent_batches_not_the_first(run):
+    run.train(200)
+    assert run.step(loss_fn=times(1000)).reason == "spike"
+
+
+def test_a_creeping_loss_is_reported_whatever_its_source(rig):
+    run = rig(lr=1e-5)
+    run.train(30)
+    assert all(run.step(loss_fn=times(1 + n / 200)).applied for n in range(150))
+    assert [i["kind"] for i in run.incidents()] == ["drift"]
