@@ -50,10 +50,18 @@ def run(args: argparse.Namespace) -> int:
         report = patch_file(path, args.levels, write=not args.diff, together_with=files)
         # With --diff, standard output is the diff alone, so that it can be piped.
         print(report, file=sys.stderr if args.diff or report.failed else sys.stdout, flush=True)
-        sys.stdout.buffer.write(report.diff)
-        sys.stdout.flush()
+        _print_bytes(report.diff)
         failed |= report.failed
     return int(failed)
+
+
+def _print_bytes(data: bytes) -> None:
+    """A diff applies only with its file's own encoding and line ends. A notebook takes text."""
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:
+        sys.stdout.write(data.decode(errors="replace"))
+    sys.stdout.flush()
 
 
 def _levels(value: str) -> list[str]:

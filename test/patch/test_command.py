@@ -1,5 +1,7 @@
 """The command, and what it does to files."""
 
+import contextlib
+import io
 import shutil
 import subprocess
 import sys
@@ -107,6 +109,12 @@ def test_a_file_that_cannot_be_edited_does_not_stop_the_others(recipe, capsys, c
     assert patch(other, recipe / "asr_datamodule.py") == 1
     assert cause in capsys.readouterr().err and other.read_bytes() == content
     assert "Stable" in (recipe / "asr_datamodule.py").read_text()
+
+
+def test_the_diff_can_be_caught_as_text(recipe):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert patch(recipe / "asr_datamodule.py", "--diff") == 0
+    assert "+        train_sampler = StableBucketingSampler(" in out.getvalue()
 
 
 def test_a_read_only_file_is_respected(recipe, capsys):
