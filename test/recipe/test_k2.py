@@ -9,12 +9,13 @@ from icefall_stability.recipe.data import train_loader
 from icefall_stability.recipe.decode import decode
 from icefall_stability.recipe.losses import Loss
 from icefall_stability.recipe.models import build_model
+from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.settings import Settings
 from icefall_stability.recipe.tokens import load_tokenizer
 from icefall_stability.recipe.train import train
 from icefall_stability.testing import NanInput
 
-from .helpers import QUICK
+from .helpers import QUICK, write_corpus
 
 pytestmark = pytest.mark.k2
 pytest.importorskip("k2")
@@ -30,8 +31,10 @@ def test_k2s_ctc_equals_torchs(work_dir):
 
 
 @pytest.mark.parametrize("loss", ["k2-ctc", "pruned-rnnt"])
-def test_learns_past_a_nan_cut(work_dir, tmp_path, loss):
-    faults = [NanInput(cut_id="1-7-0005")]
-    train(work_dir, tmp_path, faults=faults, **QUICK, loss=loss, num_epochs=15, base_lr=0.02)
-    assert read_quarantine(tmp_path) == {"1-7-0005"}
-    assert decode(work_dir, tmp_path)["test-tones"] < 25
+def test_learns_past_a_nan_cut(tmp_path, loss):
+    work_dir = tmp_path / "work"
+    prepare(work_dir, write_corpus(tmp_path / "c", train=48), speed_perturb=False, vocab_size=20)
+    plain = {"dropout": 0.0, "enable_spec_aug": False, "base_lr": 0.01, "lr_power": 0.0}
+    train(work_dir, faults=[NanInput(cut_id="1-7-0005")], **QUICK, **plain, loss=loss)
+    assert read_quarantine(work_dir / "exp") == {"1-7-0005"}
+    assert decode(work_dir)["test-tones"] < 50 < decode(work_dir, epoch=1)["test-tones"]

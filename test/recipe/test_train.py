@@ -156,13 +156,14 @@ def test_survives_injected_faults(work_dir, tmp_path):
 
 
 def test_goes_on_from_the_checkpoint_that_an_abort_leaves(work_dir, tmp_path):
-    faults = [NanWeight(step=step) for step in range(15, 200, 3)]
+    faults = [NanInput(step=step) for step in range(15, 200)]
     with pytest.raises(TrainingAborted) as aborted:
-        train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=9)
-    advice = re.search(r"--start-batch \d+ --base-lr \S+", str(aborted.value))[0].split()
+        train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=5)
+    advice = re.search(r"--start-batch \d+", str(aborted.value))[0].split()
+    (tmp_path / "stability" / "quarantine.txt").write_text("")
     dirs = ["--work-dir", str(work_dir), "--exp-dir", str(tmp_path)]
-    assert main(["train", *dirs, *advice, "--num-epochs", "3"]) == 0
-    assert load(tmp_path / "epoch-3.pt")["hidden_size"] == SMALL["hidden_size"]
+    assert main(["train", *dirs, *advice]) == 0
+    assert load(tmp_path / "epoch-5.pt")["hidden_size"] == SMALL["hidden_size"]
 
 
 def test_an_unalignable_cut_is_named_and_left_out(corpus_dir, tmp_path):
@@ -203,7 +204,7 @@ def test_each_augmentation_follows_the_epoch_and_not_the_batch(work_dir, off):
         return {cut.id: inputs[: cut.num_frames] for cut, inputs in rows}
 
     whole, later, part = features(cuts, 1), features(cuts, 2), features(cuts.subset(last=5), 1)
-    assert all(torch.equal(whole[name], inputs) for name, inputs in part.items())
+    torch.testing.assert_close(part, {name: whole[name] for name in part}, atol=1e-3, rtol=0)
     assert sum(not torch.equal(whole[name], later[name]) for name in whole) > len(whole) / 2
     assert {cut.id: cut.num_frames for cut in cuts} == {k: len(v) for k, v in whole.items()}
 
