@@ -53,10 +53,15 @@ done
 [[ $stage =~ ^-?[0-9]+$ && $stop_stage =~ ^-?[0-9]+$ ]] || fail "a stage is a number from 1 to 5."
 exp_dir=${exp_dir:-$work_dir/exp}
 dirs=(--work-dir "$work_dir" --exp-dir "$exp_dir")
-# A Zipformer run that is continued without --model still needs its environment.
-if [ -z "$model" ] && grep -qs '"model_type": "zipformer"' "$exp_dir"/log/log-train-*; then
-  model=zipformer
-fi
+# The model decides the environment, so a run that has begun is asked before any install.
+for checkpoint in "$exp_dir"/epoch-*.pt "$exp_dir"/checkpoint-*.pt; do
+  [ -f "$checkpoint" ] || continue
+  began=$(sed -n 's/^  "model_type": "\(.*\)",$/\1/p' "$exp_dir"/log/log-train-* | tail -n 1) || true
+  model=${model:-$began}
+  [[ $model == "${began:-$model}" ]] ||
+    fail "$exp_dir began with --model $began. For $model, give a new --work-dir or --exp-dir."
+  break
+done
 
 extras=recipe subsampling=4 check_loss=ctc
 if [[ $corpus == synthetic || (-z $corpus && ! -f $work_dir/data/corpus.json) ]]; then

@@ -33,6 +33,9 @@ def test_all_stages_with_spaces_in_relative_paths(corpus_dir, tmp_path):
     assert results["checkpoints"] == ["epoch-1.pt", "epoch-2.pt"]
     assert "<html" in (exp_dir / "report.html").read_text()
 
+    other = run_sh("librispeech", *flags, "--model", "zipformer", cwd=tmp_path)
+    assert other.returncode == 2 and "began with --model ds2" in other.stderr
+
 
 @pytest.mark.parametrize(
     "flags, cause",
