@@ -125,6 +125,15 @@ class Actor:
             self._recovery.diverged("weights", name)
         return name is None
 
+    def end_epoch(self) -> None:
+        """The recipe saves ``epoch-N.pt`` next, and may then finish."""
+        if self.weights_are_sound() and self._run.state.progress.trend.just_blew_up():
+            self._run.record(
+                "drift",
+                "The epoch ends with a loss above where the run started, too soon to tell if it "
+                "will last. If this was the last epoch, use an earlier checkpoint.",
+            )
+
     def quarantine(self, blames: Sequence[Blame], rank: int, shape: dict[str, int]) -> None:
         """Put these cuts on the list, with an incident for each reason."""
         run = self._run

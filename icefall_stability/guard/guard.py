@@ -119,8 +119,8 @@ class Guard:
                 batch = batch if len(kept) == len(rows) else rows.take(kept)
             yield batch
         agree_on_the_end(run)
-        if self._begun:  # the recipe saves epoch-N.pt next
-            self._actor.weights_are_sound()
+        if self._begun:
+            self._actor.end_epoch()
             run.publish()
 
     def step(self, batch: Any, loss_fn: LossFn) -> Step:

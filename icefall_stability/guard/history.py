@@ -109,6 +109,10 @@ class Trend(NamedTuple):
             return False
         return self.is_wild(statistics.median_low(self.recent))
 
+    def just_blew_up(self) -> bool:
+        """Whether the last few losses were wild."""
+        return all(map(self.is_wild, self.recent[-3:] or [0.0]))
+
     def drifting(self, updates: int) -> bool:
         """Whether the loss has long been well above its best, and nobody has been told."""
         long = updates - self.good_until > max(100, 4 * _memory(updates))

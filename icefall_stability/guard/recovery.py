@@ -11,7 +11,7 @@ import torch
 
 from ..checkpoint import PARTS, collect
 from ..err import TrainingAborted
-from ..lr.backoff import LADDER_FLOOR, lowered, on_ladder
+from ..lr.backoff import LADDER_FLOOR, LADDER_TOP, is_scaled_adam, lowered, on_ladder
 from . import plan, report
 from .history import above
 from .passes import LossFn
@@ -141,7 +141,10 @@ class Recovery:
         floor = config.min_base_lr or (
             LADDER_FLOOR if on_ladder(ledger.first_lr, optimizer) else ledger.first_lr / 1000
         )
-        new_lr = max(lowered(ledger.base_lr, optimizer, config.back_off ** (1 + quick)), floor)
+        new_lr = lowered(ledger.base_lr, optimizer, config.back_off ** (1 + quick))
+        if is_scaled_adam(optimizer):  # its rate is relative, so the top rung suits any model
+            new_lr = min(new_lr, LADDER_TOP)
+        new_lr = max(new_lr, floor)
 
         if target == updates and cause != "weights":
             self.stop(cause, module, setback, "There are no earlier weights to return to.")

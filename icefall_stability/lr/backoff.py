@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 LADDER_FLOOR = 0.02
-_LADDER_TOP = 0.05
+LADDER_TOP = 0.05
 _LADDER_STEP = 0.005
 _ROUNDING = 1e-9
 
@@ -26,17 +26,22 @@ def next_base_lr(base_lr: float) -> float | None:
     _check_rate(base_lr)
     if base_lr <= LADDER_FLOOR + _ROUNDING:
         return None
-    if base_lr > _LADDER_TOP + _LADDER_STEP + _ROUNDING:
-        return max(base_lr / 2, _LADDER_TOP)
+    if base_lr > LADDER_TOP + _LADDER_STEP + _ROUNDING:
+        return max(base_lr / 2, LADDER_TOP)
     return max(round(base_lr - _LADDER_STEP, 9), LADDER_FLOOR)
+
+
+def is_scaled_adam(optimizer: Any) -> bool:
+    """By its name, or by a setting that only it has."""
+    return any("ScaledAdam" in cls.__name__ for cls in type(optimizer).__mro__) or any(
+        "scalar_lr_scale" in group for group in optimizer.param_groups
+    )
 
 
 def on_ladder(base_lr: float, optimizer: Any) -> bool:
     """Whether icefall's advice of 0.005 a step applies: ScaledAdam, above 0.02, up to 0.05."""
-    scaled_adam = any("ScaledAdam" in cls.__name__ for cls in type(optimizer).__mro__) or any(
-        "scalar_lr_scale" in group for group in optimizer.param_groups
-    )
-    return scaled_adam and LADDER_FLOOR + _ROUNDING < base_lr <= _LADDER_TOP + _ROUNDING
+    within = LADDER_FLOOR + _ROUNDING < base_lr <= LADDER_TOP + _ROUNDING
+    return within and is_scaled_adam(optimizer)
 
 
 def lowered(base_lr: float, optimizer: Any, factor: float) -> float:

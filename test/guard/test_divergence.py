@@ -237,3 +237,17 @@ def test_a_spike_in_the_first_batch_does_not_hide_a_blow_up(rig):
     run.train(30, faults=[GradientSpike(step=1, factor=1e6)])
     run.model.out.weight.data *= 1e3
     assert any(step.rolled_back for step in run.train(30))
+
+
+def test_scaled_adam_far_above_the_ladder_returns_to_it_at_once(rig):
+    run = rig(optimizer=ScaledAdam, scheduler=Eden, lr=5.0)
+    assert run.step(faults=[NanWeight()]).rolled_back and run.guard.base_lr == 0.05
+
+
+def test_an_epoch_that_ends_in_a_blow_up_gets_a_warning(rig):
+    run = rig(lr=1e-4, net=NO_NORM)
+    run.train(5)
+    run.model.out.weight.data *= 1e3
+    for batch in run.guard.batches([run.next_batch()] * 4):
+        run.step(batch)
+    assert "use an earlier checkpoint" in run.incidents()[-1]["message"]
