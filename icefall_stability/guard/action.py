@@ -21,6 +21,7 @@ from .step import NoInfo, Step
 
 _UPDATE_NORMS_KEPT = 100
 _MARGIN_IF_CLIPPED = 10  # a clipper makes lesser spikes harmless, and healthy runs have them
+_MOST_DOUBTS = 3
 _SETTLED_AFTER = 100  # updates
 
 
@@ -209,15 +210,21 @@ class Actor:
         blown_up = trend.blown_up()
         if not (blown_up or trend.drifting(progress.updates)):
             return False
-        worse = self._recovery.got_worse(batch, agreed.own.rows, loss_fn, 1.5 if blown_up else 1.1)
-        if worse and blown_up:
-            self._recovery.diverged("loss", None)
-            return True
+        ratio = 1.5 if blown_up else 1.1
+        seen = self._recovery.compare(batch, agreed.own.rows, loss_fn)
+        worse = seen is not None and seen.model_got_worse(ratio)
+        changed = not worse and (seen is None or seen.task_changed(agreed.level, ratio))
+        if blown_up and not changed:
+            if worse or trend.doubts >= _MOST_DOUBTS:
+                self._recovery.diverged("loss", None)
+                return True
+            progress.trend = trend.doubted()
+            return False
         creeping = worse or not trend.rose_suddenly()
         if creeping and not trend.warned:
             updates = plan.target(run.state.snapshots, trend.good_until, None, 0)
             path = run.store.path(run.state.ledger.run, updates)
-            advice = "consider a lower rate" if worse else "look at the data and the loss's weights"
+            advice = "look at the data and the loss" if changed else "consider a lower rate"
             run.record(
                 "drift",
                 f"The loss has been rising for {progress.updates - trend.good_until} updates, from "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -68,6 +69,22 @@ def above(value: float, reference: float, ratio: float) -> bool:
     return value - reference > (ratio - 1) * abs(reference)
 
 
+class Comparison(NamedTuple):
+    """One batch's loss under the present weights and under a good snapshot's."""
+
+    now: float
+    then: float
+    usual_level: float
+    """The loss a frame around the time of that snapshot."""
+
+    def model_got_worse(self, ratio: float) -> bool:
+        return not math.isfinite(self.now) or above(self.now, self.then, ratio)
+
+    def task_changed(self, level: float, ratio: float) -> bool:
+        """Whether the old weights, too, do worse than they did. ``level`` is ``now`` a frame."""
+        return above(level * self.then / (self.now or 1.0), self.usual_level, ratio)
+
+
 class Trend(NamedTuple):
     """The loss a frame over the run."""
 
@@ -83,6 +100,8 @@ class Trend(NamedTuple):
     jump: float = 0.0
     """The largest rise within ten batches since then."""
     warned: bool = False
+    doubts: int = 0
+    """How often since then the loss stayed wild, but was no worse than an untrained model's."""
 
     def after(self, level: float, updates: int) -> Trend:
         """With one more batch's loss."""
@@ -97,7 +116,7 @@ class Trend(NamedTuple):
             return Trend(self.start, recent, slow, best, max(self.good_until, updates - memory))
         half = len(recent) // 2
         jump = max(self.jump, statistics.median(recent[half:]) - statistics.median(recent[:half]))
-        return Trend(self.start, recent, slow, best, self.good_until, jump, self.warned)
+        return self._replace(recent=recent, slow=slow, best=best, jump=jump)
 
     def is_wild(self, level: float) -> bool:
         """Whether a loss is far above the best level, and above where the run started."""
@@ -121,6 +140,10 @@ class Trend(NamedTuple):
     def rose_suddenly(self) -> bool:
         """Whether most of the rise came at once, as when a recipe changes its loss's weights."""
         return self.jump > (statistics.median_low(self.recent) - self.best) / 2
+
+    def doubted(self) -> Trend:
+        """Look again when several more batches are in."""
+        return self._replace(recent=self.recent[-3:], doubts=self.doubts + 1)
 
     def rebased(self, updates: int) -> Trend:
         """Accept the present level as normal: the data or the loss changed, not the model."""

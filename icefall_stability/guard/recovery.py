@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from ..checkpoint import PARTS, collect
 from ..err import TrainingAborted
 from ..lr.backoff import LADDER_FLOOR, LADDER_TOP, is_scaled_adam, lowered, on_ladder
 from . import plan, report
-from .history import above
+from .history import Comparison
 from .passes import LossFn
 from .policy import Tally
 from .rows import Rows
@@ -98,15 +99,12 @@ class Recovery:
             self._run.store.write_ledger(self._run.state.ledger)
         self._ledger_unsaved = False
 
-    def got_worse(self, batch: Rows, rows: Sequence[int], loss_fn: LossFn, ratio: float) -> bool:
-        """Whether the weights of the last good snapshot do better on this very batch.
-
-        If they do not, the loss rose because the data or the loss's own weights changed.
-        """
+    def compare(self, batch: Rows, rows: Sequence[int], loss_fn: LossFn) -> Comparison | None:
+        """Run this very batch on the present weights, and on the last good snapshot's."""
         run, passes = self._run, self._run.passes
-        found = self._fetch(self._target(), keys=("model",))
+        found = self._fetch(self._target(), keys=("model", "stability"))
         if found is None:
-            return False
+            return None
 
         def loss() -> float:
             with torch.no_grad():
@@ -126,7 +124,9 @@ class Recovery:
             run.model.load_state_dict(present, strict=False)
             passes.undo(backward=False)
         now, then = map(sum, zip(*run.ranks.gather((now, then))))
-        return not math.isfinite(now) or above(now, then, ratio)
+        levels = found[1]["stability"]["progress"]["trend"]["recent"][-5:]
+        usual = statistics.median(levels) if levels else run.state.progress.trend.start
+        return Comparison(now, then, usual)
 
     def diverged(self, cause: str, module: str | None) -> None:
         """Roll back and back off, or stop if that cannot help."""

@@ -40,6 +40,8 @@ def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
         def guarded(*args: Any, **kwargs: Any) -> None:
             from torch.nn.parallel import DistributedDataParallel
 
+            from ..guard.passes import is_out_of_memory
+
             call = inspect.signature(scan).bind(*args, **kwargs)
             model, optimizer = call.arguments["model"], call.arguments["optimizer"]
             shared = isinstance(model, DistributedDataParallel)
@@ -49,7 +51,7 @@ def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
             try:
                 scan(*call.args, **call.kwargs)
             except Exception as error:
-                if shared or _out_of_memory(error):
+                if shared or is_out_of_memory(error):
                     raise
                 logging.warning(
                     f"The start-up scan stopped early, at {type(error).__name__}: {error}."
@@ -108,9 +110,3 @@ class _Undo:
                 new.detach().copy_(old)
         if self._state is not None:
             self._optimizer.load_state_dict(self._state)
-
-
-def _out_of_memory(error: Exception) -> bool:
-    message = str(error).lower()
-    signs = ("out of memory", "alloc_failed", "can't allocate memory", "failed to allocate")
-    return isinstance(error, MemoryError) or any(sign in message for sign in signs)

@@ -251,3 +251,14 @@ def test_an_epoch_that_ends_in_a_blow_up_gets_a_warning(rig):
     for batch in run.guard.batches([run.next_batch()] * 4):
         run.step(batch)
     assert "use an earlier checkpoint" in run.incidents()[-1]["message"]
+
+
+def test_a_model_that_stays_as_bad_as_untrained_is_rolled_back(rig):
+    run = rig(lr=0.03, net=NO_NORM)
+    untrained = {key: value.clone() for key, value in run.model.state_dict().items()}
+    run.train(45)
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.0
+    run.model.load_state_dict(untrained)
+    worse = lambda model, batch: 1.3 * ctc(model, batch)[0]  # noqa: E731
+    assert any(step.rolled_back for step in run.train(50, worse))

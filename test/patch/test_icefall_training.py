@@ -83,8 +83,7 @@ def test_repeated_tokens_that_pass_the_length_filter_are_named(recipes, data):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_rate_of_5_is_survived(recipes, ranks):
     patched, exp = recipes[2], f"fast-{ranks}"
-    # Two ranks take half the steps an epoch, and there stateless7 needs a second back-off.
-    epochs = 3 if ranks == 1 else 6 if patched.name == "zipformer" else 9
+    epochs = 3 * ranks  # two ranks take half the steps an epoch
     patched.train(exp, "clean", ranks, f"--base-lr 5 --num-epochs {epochs}")
     final = patched.load(exp, f"epoch-{epochs}")
     assert patched.is_finite(exp) and final["train_loss"] < 5
