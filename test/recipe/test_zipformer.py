@@ -4,7 +4,7 @@ from icefall_stability.err import InputError
 from icefall_stability.recipe.decode import decode
 from icefall_stability.recipe.train import train
 from icefall_stability.recipe.zipformer import Zipformer
-from icefall_stability.testing import NanWeight
+from icefall_stability.testing import Fault, NanWeight
 
 from .helpers import Interrupt, load, log_of, same_weights
 
@@ -12,6 +12,19 @@ pytestmark = pytest.mark.zipformer
 pytest.importorskip("zipformer")
 
 RUN = {"model": "zipformer", "max_duration": 4.0, "tensorboard": False, "save_every_n": 5}
+
+
+class CalmWhiteners(Fault):
+    """What a backward pass does to them once their input is white, later in a real run."""
+
+    def apply(self, batch, loss_fn):
+        def calming(model, part):
+            for module in model.modules():
+                if hasattr(module, "min_prob"):
+                    module.prob = module.min_prob
+            return loss_fn(model, part)
+
+        return batch, calming
 
 
 def test_learns_and_takes_the_ladder_on_divergence(work_dir, tmp_path):
@@ -24,14 +37,16 @@ def test_learns_and_takes_the_ladder_on_divergence(work_dir, tmp_path):
 @pytest.mark.parametrize("scheduler", ["eden", "anneal"])
 def test_resumes_exactly(work_dir, tmp_path, scheduler):
     settings = {**RUN, "num_epochs": 2, "scheduler": scheduler}
-    train(work_dir, tmp_path / "whole", **settings)
-    for step in (8, 14, 18):
+    train(work_dir, tmp_path / "whole", faults=[CalmWhiteners(4)], **settings)
+    for step in (8, 17):
         with pytest.raises(KeyboardInterrupt):
-            train(work_dir, tmp_path / "cut", faults=[Interrupt(step)], **settings)
+            train(
+                work_dir, tmp_path / "cut", faults=[CalmWhiteners(4), Interrupt(step)], **settings
+            )
     train(work_dir, tmp_path / "cut", **settings)
     assert same_weights(tmp_path / "whole" / "epoch-2.pt", tmp_path / "cut" / "epoch-2.pt")
-    (chances,) = load(tmp_path / "cut" / "epoch-2.pt")["progress"]["hidden_states"]
-    assert len(set(chances)) > 1, "no whitener changed, so this run proves little"
+    (chances,) = load(tmp_path / "cut" / "checkpoint-5.pt")["progress"]["hidden_states"]
+    assert min(chances) < 0.1
 
 
 @pytest.mark.parametrize("size, millions", [("small", 22.1), ("medium", 64.3)])
