@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..err import InputError
+from ..err import InputError, check_version
 
 VERSION = 1
 
@@ -56,11 +56,7 @@ class Position:
         try:
             if "diagnostics" in state and "samplers" not in state:
                 return cls._from_lhotse(state)
-            if state["version"] > VERSION:
-                raise InputError(
-                    f"The sampler's state has version {state['version']}, and this release reads"
-                    f" up to {VERSION}. Upgrade icefall_stability."
-                )
+            check_version(state["version"], VERSION, "The sampler's state")
             return cls(**{f.name: copy.deepcopy(state[f.name]) for f in fields(cls)})
         except (KeyError, TypeError) as error:
             raise InputError(
