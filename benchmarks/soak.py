@@ -125,7 +125,7 @@ def growth(exp_dir):
 
 
 def main():
-    args = arguments(__doc__, epochs=20, seed=0, arm="")
+    args = arguments(__doc__, epochs=28, seed=0, arm="")
     if args.arm:
         return worker(args)
     growth(launch(args, "clean"))

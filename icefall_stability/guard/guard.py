@@ -179,11 +179,6 @@ class Guard:
         """
         return self._validator.total(self._loaders.iterate(loader, frozenset()), loss_fn)
 
-    def validate_batch(self, batch: Any, loss_fn: LossFn) -> tuple[torch.Tensor, Any] | None:
-        """``(loss, info)`` of one dev batch without its bad cuts; None if none is left."""
-        result, _ = self._validator.batch(batch, loss_fn)
-        return None if result.loss is None else (result.loss, result.info)
-
     def state_dict(self) -> dict[str, Any]:
         """Plain data with a version field; the same as ``params["stability"]``."""
         return copy.deepcopy(self._run.publish())

@@ -27,7 +27,7 @@ class Validator:
         """Incidents of a rank without the file, until the next step takes them to rank 0."""
 
     @torch.no_grad()
-    def batch(self, batch: Any, loss_fn: LossFn) -> tuple[Pass, int]:
+    def _batch(self, batch: Any, loss_fn: LossFn) -> tuple[Pass, int]:
         """A clean pass over as much of the batch as works, and the count of cuts left out."""
         passes, rows = self._run.passes, Rows(batch)
         passes.rewind.mark()
@@ -49,7 +49,7 @@ class Validator:
         total, error, used, lost = None, None, 0, 0
         for batch, unreadable in batches:
             self._name(unreadable)
-            result, left_out = self.batch(batch, loss_fn)
+            result, left_out = self._batch(batch, loss_fn)
             used, lost = used + len(result.rows), lost + left_out + len(unreadable)
             error = error or result.error
             if result.loss is not None:

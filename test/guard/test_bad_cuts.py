@@ -220,5 +220,4 @@ def test_validation_leaves_out_and_names_bad_cuts(run):
     assert run.guard.validate(dev, loss_only) == pytest.approx(expected)
     assert run.guard.validate(dev, ctc) == run.guard.validate(clean, ctc) == {"cuts": 14}
     assert [i["cuts"] for i in run.incidents()] == [["70-1"], ["71-2"]]
-    assert run.guard.validate_batch(dev[0], ctc)[1] == {"cuts": 7}
     assert run.guard.validate([nan_input(make_batch(72), list(range(7)))], ctc) is None
