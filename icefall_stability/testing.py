@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -65,7 +64,8 @@ class Fault:
 def inject(faults: Iterable[Fault], step: int, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
     """The batch and the loss function for this step, with the faults that are due on this rank.
 
-    >>> batch = {"inputs": torch.ones(2, 3), "supervisions": {}}
+    >>> from torch import ones
+    >>> batch = {"inputs": ones(2, 3), "supervisions": {}}
     >>> inject([NanInput(step=5)], 5, batch, None)[0]["inputs"].isnan().any(dim=1)
     tensor([ True, False])
     """
@@ -137,7 +137,8 @@ class LossError(_CutFault):
 class GradientSpike(Fault):
     """The gradient is finite, and far too large.
 
-    >>> x = torch.ones((), requires_grad=True)
+    >>> from torch import ones
+    >>> x = ones((), requires_grad=True)
     >>> _, loss_fn = GradientSpike(factor=100).apply(None, lambda model, batch: x * 1)
     >>> loss_fn(None, None).backward()
     >>> x.grad
@@ -154,8 +155,9 @@ class GradientSpike(Fault):
 class OutOfMemory(Fault):
     """An allocation fails for a batch of more than ``fits`` cuts.
 
-    >>> batch = {"inputs": torch.ones(8, 3)}
-    >>> OutOfMemory(fits=4).apply(batch, lambda model, batch: torch.ones(()))[1](None, batch)
+    >>> from torch import ones
+    >>> batch = {"inputs": ones(8, 3)}
+    >>> OutOfMemory(fits=4).apply(batch, lambda model, batch: ones(()))[1](None, batch)
     Traceback (most recent call last):
     RuntimeError: CUDA out of memory...
     """
@@ -195,8 +197,9 @@ class OutOfMemory(Fault):
 class NanWeight(Fault):
     """The model's first parameter turns NaN.
 
+    >>> from torch import ones
     >>> model = nn.Linear(1, 1)
-    >>> _, loss_fn = NanWeight().apply(None, lambda model, batch: model(torch.ones(1)))
+    >>> _, loss_fn = NanWeight().apply(None, lambda model, batch: model(ones(1)))
     >>> loss_fn(model, None).isnan().item()
     True
     """

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from ..err import TrainingAborted
-from . import plan, report, resume
+from . import notices, plan, resume
 from .agreement import Agreed
 from .history import NORMS_KEPT, remembered, spike_floor, spike_limit
 from .passes import LossFn
-from .policy import Action, Evidence, Verdict, decide
-from .quarantine import Blame, one_line
+from .policy import Action, Evidence, decide
 from .recovery import Recovery
 from .rows import Rows
 from .run import Run
@@ -48,7 +45,7 @@ class Actor:
             moved=state.since_rollback > 0 or len(state.snapshots) > 1,
         )
         module = next((f.module for f in agreed.findings if f.module), None)
-        self._tell(agreed, verdict, limit, module, batch)
+        notices.tell(run, agreed, verdict, limit, module, batch)
         if verdict.reason in (None, "spike"):
             self._learn(agreed, new_level=evidence.spike and verdict.action is Action.ACCEPT)
         info = NoInfo() if agreed.own.loss is None else agreed.own.info
@@ -135,25 +132,6 @@ class Actor:
                 "will last. If this was the last epoch, use an earlier checkpoint.",
             )
 
-    def quarantine(self, blames: Sequence[Blame], rank: int, shape: dict[str, int]) -> None:
-        """Put these cuts on the list, with an incident for each reason."""
-        run = self._run
-        new = [b for b in blames if b.cut_id not in run.quarantine.ids]
-        run.quarantine.add(new, run.state.progress.step)
-        for reason, alike in groupby(sorted(new, key=lambda b: b.reason), lambda b: b.reason):
-            group = list(alike)
-            detail = f" ({one_line(group[0].detail)})" if group[0].detail else ""
-            run.record(
-                "quarantine",
-                f"{report.name_cuts([b.cut_id for b in group])}: {reason}{detail}. "
-                f"In quarantine: {report.lost_audio(run)}.",
-                cuts=[b.cut_id for b in group if b.cut_id is not None],
-                reason=reason,
-                seconds=round(sum(b.seconds for b in group), 3),
-                rank=rank,
-                batch=shape,
-            )
-
     def _check_is_due(self) -> bool:
         """Looking at the new weights makes a GPU wait, so there it is done only when the recipe
         may save or average them next, or while the run is young or in trouble."""
@@ -176,14 +154,13 @@ class Actor:
             ratio = run.config.spike_ratio * (_MARGIN_IF_CLIPPED if run.updater.clips else 1)
             limit = spike_limit(agreed.sample(), progress.norms, ratio)
             limit = max(limit, spike_floor(progress.usual_norms, agreed.sample()))
+        fine_ranks = sum(f.clean > 0 and not f.suspects for f in findings)
         evidence = Evidence(
             clean=agreed.cuts,
             certain=sum(len(f.certain) for f in findings),
             suspects=sum(len(f.suspects) for f in findings),
             witnessed=all(f.witnessed for f in findings if f.suspects),
-            ranks_fine=2 * sum(f.clean > 0 and not f.suspects for f in findings)
-            >= len(findings)
-            > 1,
+            ranks_fine=len(findings) > 1 and 2 * fine_ranks >= len(findings),
             raised=sum(f.raised for f in findings),
             unstable=any(f.unstable for f in findings),
             imprecise=any(f.imprecise for f in findings),
@@ -235,39 +212,6 @@ class Actor:
         stays = creeping and not blown_up
         progress.trend = trend._replace(warned=True) if stays else trend.rebased(progress.updates)
         return False
-
-    def _tell(
-        self, agreed: Agreed, verdict: Verdict, limit: float, module: str | None, batch: Rows
-    ) -> None:
-        run = self._run
-        for rank, found in enumerate(agreed.findings):
-            self.quarantine(found.certain + found.suspects * verdict.blame, rank, found.shape)
-            where = {"rank": rank, "batch": found.shape}
-            if found.imprecise:
-                message = (
-                    f"Not finite in half precision but finite in fp32{report.first_seen(module)}"
-                )
-                run.record("precision", f"{message}; skipped.", module=module, **where)
-            elif found.raised:
-                message = f"The loss raised on every cut of rank {rank}: {one_line(found.error)}"
-                run.record("skip", message, **where)
-            elif found.suspects and not verdict.blame:
-                cuts = [b.cut_id for b in found.suspects]
-                run.record(
-                    "skip",
-                    f"{found.suspects[0].reason} on {report.name_cuts(cuts)} of "
-                    f"{found.shape['size']}{report.first_seen(module)}. None is blamed, since the "
-                    "model may be at fault.",
-                    module=module,
-                    **where,
-                )
-        if verdict.reason == "spike":
-            run.record(
-                "spike",
-                f"Gradient norm {agreed.norm:.3g}, over the limit of {limit:.3g} for batches like "
-                "this one; skipped.",
-                batch=batch.shape(),
-            )
 
     def _error_elsewhere(self, agreed: Agreed) -> TrainingAborted:
         rank, found = next((r, f) for r, f in enumerate(agreed.findings) if f.raised)

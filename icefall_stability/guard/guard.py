@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import resume
+from . import notices, resume
 from .action import Actor
 from .agreement import agree, agree_on_the_end
 from .config import GuardConfig
@@ -112,7 +112,7 @@ class Guard:
         for batch, unreadable in self._loaders.iterate(loader, run.quarantine.not_to_load()):
             self._unreadable += unreadable
             if unreadable and run.ranks.world_size == 1:
-                self._actor.quarantine(unreadable, 0, Rows(batch).shape())
+                notices.quarantine(run, unreadable, 0, Rows(batch).shape())
             if run.quarantine.ids:
                 rows = Rows(batch)
                 kept = rows.without(run.quarantine.ids)

@@ -21,12 +21,12 @@ class Setback(NamedTuple):
 
 
 def snapshot_due(updates: int, first_gap: int) -> bool:
-    """The gap stays between an eighth and a quarter of the run, and at most 64 first gaps.
+    """The gap stays between a sixteenth and an eighth of the run, and at most 64 first gaps.
 
-    >>> [n for n in range(1, 1700) if snapshot_due(n, 50)]
-    [50, 100, 150, 200, 250, 300, 350, 400, 500, 600, 700, 800, 1000, 1200, 1400, 1600]
+    >>> [n for n in range(600, 2100) if snapshot_due(n, 50)]
+    [600, 650, 700, 750, 800, 900, 1000, 1100, 1200, 1300, 1400, 1500, 1600, 1800, 2000]
     """
-    doublings = min(max((updates // (4 * first_gap)).bit_length() - 1, 0), 6)
+    doublings = min(max((updates // (8 * first_gap)).bit_length() - 1, 0), 6)
     return updates % (first_gap << doublings) == 0
 
 
