@@ -19,6 +19,14 @@ from .an4 import arguments
 
 SETTINGS = {"conv_channels": 8, "max_duration": 16.0, "save_every_n": 20, "keep_last_k": 2}
 ON_A_CUT = (testing.NanInput, testing.InfLoss, testing.LossError)
+# torch's CPU backend keeps a kernel for each of 1,024 shapes, which fills slowly as batches are
+# split in new ways, and looks like a leak. A small cache lets a real one show.
+ENVIRONMENT = {
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
+    "LRU_CACHE_CAPACITY": "16",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
 COUNTS = {"cut": 45, "forward": 55, "backward": 55, "spike": 40, "weight": 2, "kill": 6}
 
 
@@ -89,7 +97,7 @@ def launch(args, arm):
     command = [sys.executable, *f"{torchrun} {loopback} -m benchmarks.soak".split(), *sys.argv[1:]]
     start = time.monotonic()
     with open(args.work_dir / f"{arm}.console", "w") as console:
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        environment = {**os.environ, **ENVIRONMENT}
         subprocess.run(
             [*command, "--arm", arm], env=environment, stderr=console, check=True, timeout=7200
         )
