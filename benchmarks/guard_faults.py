@@ -1,6 +1,8 @@
 """Each fault, once, in the stock loop and under the guard: survival, steps lost, final loss."""
 
-import math
+import itertools
+import statistics
+from dataclasses import replace
 
 import torch
 
@@ -37,27 +39,36 @@ FAULTS = {
 }
 
 
-def train(speech, name, guarded):
-    run = Training(speech, SETUP, guarded)
+def train(speech, name, guarded, seed):
+    """Returns (outcome, steps lost, dev loss)."""
+    run = Training(speech, replace(SETUP, seed=seed), guarded)
     for step, (_, _, batch) in enumerate(run.batches(), start=1):
         try:
             run.step(*testing.inject([FAULTS[name]], step, batch, run.loss))
         except (RuntimeError, AssertionError):
-            return "crashes | | "
+            return "crashes", None, None
         if run.is_dead():
-            return "trains on as NaN | | "
+            return "trains on as NaN", None, None
     updates = max(int(state["step"]) for state in run.optimizer.state.values())
-    loss = run.score("dev")[0]
-    return f"{'survives' if math.isfinite(loss) else 'NaN'} | {step - updates} | {loss:.3f}"
+    return "survives", step - updates, run.score("dev")[0]
+
+
+def cells(results):
+    outcomes, lost, losses = zip(*results)
+    if set(outcomes) != {"survives"}:
+        return f"{', '.join(sorted(set(outcomes)))} | |"
+    loss = f"{statistics.mean(losses):.2f} ({min(losses):.2f} to {max(losses):.2f})"
+    return f"survives | {max(lost)} | {loss}"
 
 
 def main():
-    args = arguments(__doc__)
-    cases = [(name, guarded) for name in FAULTS for guarded in (False, True)]
+    args = arguments(__doc__, seeds=3)
+    cases = list(itertools.product(FAULTS, (False, True), range(args.seeds)))
     results = side_by_side(train, cases, args)
     print("| Fault | Stock | Steps lost | Dev loss | Guarded | Steps lost | Dev loss |")
     for name in FAULTS:
-        print(f"| {name} | {next(results)} | {next(results)} |", flush=True)
+        stock, guarded = (cells(itertools.islice(results, args.seeds)) for _ in range(2))
+        print(f"| {name} | {stock} | {guarded} |", flush=True)
 
 
 if __name__ == "__main__":
