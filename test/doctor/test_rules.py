@@ -157,6 +157,14 @@ def test_errors_that_do_not_fail_a_run(doctor, log):
     assert doctor(log)["status"] == "healthy"
 
 
+@pytest.mark.parametrize("step, warned", [(420, False), (890, True)])
+def test_nan_activations_count_only_after_the_last_batch_line(doctor, step, warned):
+    said = "Whitening: name=encoder.whiten, num_groups=1, num_channels=32, metric=nan vs. limit=7.5"
+    log = make_log(steps=900, after={step: said})
+    report = doctor(log.replace("[train.py:1] Whitening", "[scaling.py:1] Whitening"))
+    assert ("non_finite_activations" in kinds(report)) == warned
+
+
 def test_it_says_when_it_cannot_tell(doctor):
     report = doctor(make_log(steps=1, done=False))
     assert (report["status"], kinds(report)) == ("unknown", ["too_little"])

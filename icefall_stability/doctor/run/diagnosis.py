@@ -12,7 +12,7 @@ from ...lr.backoff import next_base_lr
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
-from .health import find_in_validation, find_non_finite, find_small_scale
+from .health import find_in_validation, find_late_nan, find_non_finite, find_small_scale
 from .incidents import Abort, find_in_incidents, read_abort
 from .model import DEGRADING, FAILED, NOTE, SEVERITIES, Finding, Point
 from .restarts import find_at_restarts
@@ -78,6 +78,8 @@ def diagnose(run: Run) -> Diagnosis:
 
     checkpoints = list_checkpoints(timeline, run.checkpoints)
     findings += find_bad_checkpoints(checkpoints)
+    if not (run.checkpoints or timeline.incidents) and (late := find_late_nan(timeline.last)):
+        findings.append(late)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     status = _status(timeline, findings)
     until = finite_until = onset.step if onset else math.inf

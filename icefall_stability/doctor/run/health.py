@@ -9,7 +9,7 @@ from statistics import median
 
 from ..wording import count
 from .crashes import CAUSES, CHECK_DATA, LOWER_THE_RATE
-from .model import DEGRADING, FAILED, NOTE, WARNING, Event, Finding, Point, Series
+from .model import DEGRADING, FAILED, NOTE, WARNING, Event, Finding, Point, Series, Start
 
 # icefall's own limits.
 _SMALL_SCALE = 0.01
@@ -68,6 +68,18 @@ def _is_dead(points: list[Point], run: int, validations: list[Event]) -> bool:
     if not before or before[-1].epoch != last.epoch or first.batch < 300:
         return run > 1
     return run > 1 or (last.tot_loss or math.inf) < 0.85 * (before[-1].tot_loss or 0.0)
+
+
+def find_late_nan(start: Start) -> Finding | None:
+    """A model can die after the last batch line, and still log "Done!"."""
+    if start.nan_activations is None:
+        return None
+    message = (
+        "Activations were NaN after the last batch line, so the log cannot tell whether the model"
+        " survived."
+    )
+    advice = "Run the doctor on the exp dir, where it reads the weights."
+    return Finding("non_finite_activations", WARNING, message, advice, (start.nan_activations,))
 
 
 def find_small_scale(series: Series) -> Finding | None:

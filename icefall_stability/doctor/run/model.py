@@ -92,6 +92,8 @@ class Start(Series):
     errors: dict[str, Line] = field(default_factory=dict)
     """By kind, the first sign of a crash that no training followed."""
     survived: dict[str, Line] = field(default_factory=dict)
+    nan_activations: Line | None = None
+    """Zipformer's sign of them, if no batch line followed."""
     announced: bool = False
     """Whether "Training started" was seen; a few lines may come before it."""
     finished: bool = False

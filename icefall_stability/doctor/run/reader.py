@@ -68,6 +68,8 @@ class LogReader:
                 self._add(start, start.validations, messages.parse_validation(message), line)
         elif message.startswith("Clipping_scale"):
             self._add(start, start.norms, messages.parse_median_norm(message), line)
+        elif message.startswith("Whitening") and "metric=nan" in message:
+            start.nan_activations = line
         elif message.startswith("Grad scale"):
             self._add(start, start.small_scales, messages.parse_small_scale(message), line)
         elif message.startswith(("{", "params")):
@@ -152,6 +154,7 @@ class LogReader:
         )
         self._kept += 1
         self._add(start, start.norms, batch.norm, line)
+        start.nan_activations = None
         self._went_on(start)
 
     def _thin(self) -> None:

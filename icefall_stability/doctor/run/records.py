@@ -62,7 +62,7 @@ def split_records(blocks: Iterable[str]) -> Iterator[Record]:
             block = _COLOUR.sub("", block)
         for line in block[:-1].split("\n"):
             number += 1
-            if "INFO [scaling.py:" in line:  # most of a Zipformer log
+            if "INFO [scaling.py:" in line and "=nan" not in line:  # most of a Zipformer log
                 if record:
                     yield record
                     record = None
