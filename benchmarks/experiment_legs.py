@@ -54,6 +54,7 @@ def main():
         finals.plot([number] * args.seeds, wers, "o", color=f"C{3 - 3 * number}")
     curves.set(xlabel="epoch", ylabel="training loss a frame", yscale="log")
     curves.legend()
+    finals.margins(y=0.5)
     finals.set(
         ylabel="dev WER (%)", xticks=[0, 1], xticklabels=ARMS, xlim=(-0.5, 1.5), ylim=(0, None)
     )

@@ -4,25 +4,46 @@ import itertools
 import statistics
 from pathlib import Path
 
+import numpy as np
+
 from . import plots
 from .an4 import Setup, Training, arguments, side_by_side
 
-SAMPLERS = ("instance_shuffle", "batch_shuffle", "batch_shuffle_clipped", "bucketing")
+SAMPLERS = {
+    "instance_shuffle": "instance",
+    "batch_shuffle": "batch",
+    "batch_shuffle_clipped": "batch, clipped",
+    "bucketing": "ours",
+}
 BATCHES = (8, 32)
-EDGE = 2  # batches on either side of a boundary
+MEASURES = ("loss a frame", "loss a cut", "gradient norm")
+NEAR, AROUND = 2, 12  # batches on either side of a point
 
 
 def train(speech, setup):
-    """The worst loss near a boundary over the epoch's median, and the same in mid-epoch."""
-    run, epochs = Training(speech, setup, guarded=False), [[] for _ in range(setup.epochs)]
-    for epoch, _, batch in run.batches():
-        epochs[epoch].append(run.step(batch)[0])
-    edges, middles = [], []
-    for before, after in zip(epochs[1:], epochs[2:]):  # the first epoch falls too fast to judge
-        level, half = statistics.median(before + after), len(after) // 2
-        edges.append(max(before[-EDGE:] + after[:EDGE]) / level)
-        middles.append(max(after[half - EDGE : half + EDGE]) / level)
-    return statistics.mean(edges), statistics.mean(middles), run.score("dev")[0]
+    """Returns the measures at each step, the steps that begin an epoch, and the dev loss."""
+    run, rows, starts = Training(speech, setup, guarded=False), [], []
+    for epoch, number, batch in run.batches():
+        if epoch and not number:
+            starts.append(len(rows))
+        loss, norm = run.step(batch)
+        rows.append((loss, loss * float(batch["supervisions"]["num_frames"].float().mean()), norm))
+    return np.array(rows), starts, run.score("dev")[0]
+
+
+def excess(rows, starts):
+    """How far the batches at a boundary stand out, over how far any others do. 1 is no spike.
+
+    Each is judged by its own neighbours, since the loss falls all the time.
+    """
+
+    def height(step):
+        worst = rows[step - NEAR : step + NEAR].max(0)
+        return worst / np.median(rows[step - AROUND : step + AROUND], 0)
+
+    steps = range(starts[0] // 2, len(rows) - AROUND)
+    others = [step for step in steps if all(abs(step - start) >= 2 * NEAR for start in starts)]
+    return np.mean([*map(height, starts)], 0) / np.mean([*map(height, others)], 0)
 
 
 def main():
@@ -36,37 +57,27 @@ def main():
     ]
     results = side_by_side(train, cases, args)
     figure, axes = plots.panels(len(BATCHES), sharey=True)
-    print("| Batch | Sampler | SortaGrad | At boundaries | Mid-epoch | Dev loss |")
+    print(f"| Batch | Sampler | SortaGrad | {' | '.join(MEASURES)} | dev loss |")
     for batch, name, sort in arms:
-        edges, middles, losses = zip(*itertools.islice(results, args.seeds))
-        cells = [
-            f"{statistics.mean(v):.2f} ± {statistics.stdev(v):.2f}"
-            for v in (edges, middles, losses)
-        ]
+        runs = list(itertools.islice(results, args.seeds))
+        columns = list(zip(*((*excess(rows, starts), dev) for rows, starts, dev in runs)))
+        cells = [f"{statistics.mean(v):.2f} ± {statistics.stdev(v):.2f}" for v in columns]
         print(f"| {batch} | {name} | {sort} | {' | '.join(cells)} |", flush=True)
-        panel, x = axes[BATCHES.index(batch)], SAMPLERS.index(name)
-        first = name == SAMPLERS[0] and not sort
-        panel.plot(
-            [x - 0.12] * args.seeds,
-            edges,
-            "o",
-            color="C3",
-            alpha=0.7,
-            label="at boundaries" if first else None,
-        )
-        panel.plot(
-            [x + 0.12] * args.seeds,
-            middles,
-            "o",
-            color="C0",
-            alpha=0.7,
-            label="mid-epoch" if first else None,
-        )
+        for number, (measure, values) in enumerate(zip(MEASURES, columns)):
+            x = list(SAMPLERS).index(name) + 0.25 * (number - 1) + 0.08 * (sort - 0.5)
+            axes[BATCHES.index(batch)].plot(
+                [x] * len(values),
+                values,
+                f"C{number}{'x' if sort else 'o'}",
+                alpha=0.7,
+                label=measure if (batch, name, sort) == arms[0] else None,
+            )
     for panel, batch in zip(axes, BATCHES):
-        names = ["instance", "batch", "batch, clipped", "ours"]
-        panel.set(title=f"batch of {batch}", xticks=range(len(SAMPLERS)), xticklabels=names)
-    axes[0].set_ylabel("worst of 4 batches' loss / median")
-    axes[0].legend()
+        panel.axhline(1, color="grey", linewidth=1)
+        panel.set(title=f"batch of {batch}")
+        panel.set_xticks(range(len(SAMPLERS)), SAMPLERS.values())
+    axes[0].set_ylabel("at boundaries / elsewhere")
+    figure.legend(loc="outside lower center", ncols=len(MEASURES), frameon=False)
     plots.save(figure, args.plot)
 
 
