@@ -134,7 +134,7 @@ class Training:
 
     def _sampler(self):
         setup, cuts = self.setup, self.speech.cuts["train"]
-        shared = {"sortagrad": setup.sortagrad, "seed": setup.seed}
+        shared = {"sortagrad": setup.sortagrad, "seed": setup.seed, "world_size": 1, "rank": 0}
         if setup.sampler != "bucketing":
             return BatchShuffleSampler(cuts, setup.batch, setup.sampler, **shared)
         seconds = setup.batch * sum(cut.duration for cut in cuts) / len(cuts)

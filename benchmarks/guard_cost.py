@@ -15,20 +15,19 @@ from icefall_stability import Guard, GuardConfig, testing
 
 from .an4 import Setup, Training, arguments, load
 
-SETUP = Setup(channels=16, hidden=128, augment=False)
-
 
 def compare(rank, world_size, args, store):
     """The two loops take turns on the same batches, so that both see the same machine."""
     speech = load(args.work_dir)
-    stock = Training(speech, SETUP, guarded=False)
+    setup = Setup(channels=16, hidden=128, batch=args.batch, augment=False)
+    stock = Training(speech, setup, guarded=False)
     batches = [batch for _, _, batch in itertools.islice(stock.batches(), args.steps * world_size)]
     wrapped = None
     if world_size > 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("gloo", store, rank=rank, world_size=world_size)
         wrapped = DistributedDataParallel(stock.model, find_unused_parameters=True)
-    guarded = Training(speech, SETUP, guarded=True)
+    guarded = Training(speech, setup, guarded=True)
     seconds = {stock: [], guarded: []}
     for number, batch in enumerate(batches[rank::world_size]):
         for run in (stock, guarded)[:: 1 if number % 2 else -1]:
@@ -80,7 +79,7 @@ def snapshot_cost(_, millions):
 
 
 def main():
-    args = arguments(__doc__, steps=400, millions=150)
+    args = arguments(__doc__, steps=400, batch=16, millions=150)
     for world_size in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             store = Path(folder, "store").as_uri()
