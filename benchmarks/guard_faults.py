@@ -1,6 +1,7 @@
 """Each fault, once, in the stock loop and under the guard: survival, steps lost, final loss."""
 
 import itertools
+import math
 import statistics
 from dataclasses import replace
 
@@ -50,7 +51,8 @@ def train(speech, name, guarded, seed):
         if run.is_dead():
             return "trains on as NaN", None, None
     updates = max(int(state["step"]) for state in run.optimizer.state.values())
-    return "survives", step - updates, run.score("dev")[0]
+    loss = run.score("dev")[0]
+    return "survives" if math.isfinite(loss) else "NaN", step - updates, loss
 
 
 def cells(results):
