@@ -13,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .checkpoint import average_checkpoints as average_checkpoints
-    from .checkpoint import load_latest_checkpoint as load_latest_checkpoint
-    from .checkpoint import save_checkpoint as save_checkpoint
+    from .checkpoint.io import average_checkpoints as average_checkpoints
+    from .checkpoint.io import load_latest_checkpoint as load_latest_checkpoint
+    from .checkpoint.io import save_checkpoint as save_checkpoint
+    from .distributed import RankGroup as RankGroup
     from .doctor.alignment import Alignable as Alignable
     from .err import GradScaleTooSmallError as GradScaleTooSmallError
+    from .err import InputError as InputError
     from .err import StabilityError as StabilityError
     from .err import TrainingAborted as TrainingAborted
     from .err import raise_grad_scale_is_too_small_error as raise_grad_scale_is_too_small_error
+    from .files import atomic_write as atomic_write
+    from .files import read_text as read_text
     from .grad_scale import check_grad_scale as check_grad_scale
     from .guard import Guard as Guard
     from .guard import GuardConfig as GuardConfig
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
     from .lr.schedule import WarmupAnneal as WarmupAnneal
     from .sampling import BatchShuffleSampler as BatchShuffleSampler
     from .sampling import StableBucketingSampler as StableBucketingSampler
+    from .script_helpers import guarded_scan as guarded_scan
+    from .script_helpers import reduce_metrics as reduce_metrics
 
 _HOMES = {
     "Alignable": ".doctor.alignment",
@@ -38,19 +44,25 @@ _HOMES = {
     "GradScaleTooSmallError": ".err",
     "Guard": ".guard",
     "GuardConfig": ".guard",
+    "InputError": ".err",
+    "RankGroup": ".distributed",
     "StabilityError": ".err",
     "StableBucketingSampler": ".sampling",
     "Step": ".guard",
     "TrainingAborted": ".err",
     "WarmupAnneal": ".lr.schedule",
-    "average_checkpoints": ".checkpoint",
+    "atomic_write": ".files",
+    "average_checkpoints": ".checkpoint.io",
     "back_off_base_lr": ".lr.backoff",
     "check_grad_scale": ".grad_scale",
-    "load_latest_checkpoint": ".checkpoint",
+    "guarded_scan": ".script_helpers",
+    "load_latest_checkpoint": ".checkpoint.io",
     "next_base_lr": ".lr.backoff",
     "raise_grad_scale_is_too_small_error": ".err",
     "read_quarantine": ".guard",
-    "save_checkpoint": ".checkpoint",
+    "read_text": ".files",
+    "reduce_metrics": ".script_helpers",
+    "save_checkpoint": ".checkpoint.io",
 }
 
 __all__ = list(_HOMES)

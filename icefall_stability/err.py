@@ -54,7 +54,13 @@ class TrainingAborted(StabilityError):
 
 
 class InputError(ValueError):
-    """Unusable input. The command line prints the message alone and exits with 2."""
+    """Unusable input. The command line prints the message alone and exits with 2.
+
+    >>> from icefall_stability import GuardConfig
+    >>> GuardConfig(accumulate=0)
+    Traceback (most recent call last):
+    icefall_stability.err.InputError: GuardConfig.accumulate is 0; give a whole number from 1.
+    """
 
 
 def raise_grad_scale_is_too_small_error(

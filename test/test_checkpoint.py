@@ -10,7 +10,7 @@ from icefall_stability import (
     load_latest_checkpoint,
     save_checkpoint,
 )
-from icefall_stability.peek import peek
+from icefall_stability.checkpoint.metadata import read_metadata
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_icefall_keys(tmp_path, model):
     save_checkpoint(tmp_path / "epoch-1.pt", model, model, {"exp_dir": tmp_path, "n": 3}, optimizer)
     keys = {"model", "model_avg", "optimizer", "scheduler", "grad_scaler", "sampler", "exp_dir"}
     assert keys < set(load_latest_checkpoint(tmp_path))
-    assert peek(tmp_path / "epoch-1.pt")["n"] == 3
+    assert read_metadata(tmp_path / "epoch-1.pt")["n"] == 3
 
 
 def test_the_latest_is_the_last_written_whatever_the_times(tmp_path, model):
@@ -85,4 +85,4 @@ def test_peek_runs_no_code(tmp_path):
             return open, (str(tmp_path / "sprung"), "w")
 
     torch.save({"trap": Trap(), "step": 7}, tmp_path / "a.pt")
-    assert peek(tmp_path / "a.pt")["step"] == 7 and not (tmp_path / "sprung").exists()
+    assert read_metadata(tmp_path / "a.pt")["step"] == 7 and not (tmp_path / "sprung").exists()

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import atomic_write
 from ..err import InputError, check_version
+from ..files import atomic_write
 
 VERSION = 1
 FILENAME = "quarantine.txt"

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..checkpoint import PARTS, collect
+from ..checkpoint.io import PARTS, collect
 from ..err import TrainingAborted
 from ..lr.backoff import LADDER_FLOOR, LADDER_TOP, is_scaled_adam, lowered, on_ladder
 from . import plan, report

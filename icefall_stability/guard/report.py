@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..checkpoint import NUMBERED
+from ..checkpoint.folder import NUMBERED
 from ..err import describe_run
 from . import plan
 from .run import Run

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ..checkpoint import unwrap
+from ..checkpoint.io import unwrap
 from ..err import InputError, as_mapping, rate_key
 from .config import GuardConfig
 from .incidents import Incidents

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import NUMBERED, atomic_write, read, write
+from ..checkpoint.folder import NUMBERED
+from ..checkpoint.io import read, write
+from ..checkpoint.metadata import read_metadata
 from ..err import InputError, check_version
-from ..peek import peek
+from ..files import atomic_write
 from .state import VERSION, Ledger
 
 
@@ -135,7 +137,7 @@ def _follows(path: Path, snapshot: Mapping[str, Any]) -> bool:
     if numbered and numbered[1] == "checkpoint":
         return int(numbered[2]) > ours["progress"]["step"]
     with contextlib.suppress(KeyError, TypeError):
-        theirs = peek(path)["stability"]
+        theirs = read_metadata(path)["stability"]
         if theirs["ledger"]["run"] == ours["ledger"]["run"]:
             return theirs["progress"]["updates"] > ours["progress"]["updates"]
     return path.lstat().st_mtime_ns != snapshot["files_then"].get(path.name)

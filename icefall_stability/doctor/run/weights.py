@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ...peek import Opaque, Storage, read_plain
+from ...checkpoint.metadata import Opaque, Storage, read_plain
 
 _CHUNK_BYTES = 1 << 24
 # A float is NaN or infinite when all the bits of its exponent are set.

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
-import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .err import InputError, StabilityError, check_version
-from .peek import peek
+from ..distributed import RankGroup
+from ..err import InputError, StabilityError, check_version
+from ..files import atomic_write
+from .folder import newest_first, next_save_order, prune
+from .metadata import may_be_infinite
 
 VERSION = 1
 PARTS = ("model", "optimizer", "scheduler", "grad_scaler", "sampler", "model_avg")
-NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
 
 
 def save_checkpoint(
@@ -64,10 +62,11 @@ def save_checkpoint(
         raise InputError(f"keep_last_k is {keep_last_k}; keep at least 1 checkpoint.")
     path = Path(filename)
     checkpoint = collect(model, model_avg, params, optimizer, scheduler, scaler, sampler)
+    learnt = dict(unwrap(model).named_parameters())
     for key in ("model", "model_avg"):
-        _refuse_non_finite(checkpoint.get(key, {}), f"Not saving {path}: its {key}")
+        _refuse_non_finite(checkpoint.get(key, {}), f"Not saving {path}: its {key}", learnt)
     checkpoint["stability_checkpoint_version"] = VERSION
-    checkpoint["save_order"] = 1 + max((o for o, _, _ in _by_age(path.parent)), default=0)
+    checkpoint["save_order"] = next_save_order(path.parent)
     logging.info(f"Saving checkpoint to {path}")
     try:
         write(checkpoint, path)
@@ -75,7 +74,7 @@ def save_checkpoint(
         logging.error(f"Could not save {path}: {error}. Free some disk space.")
         return False
     if keep_last_k is not None:
-        _prune(path, keep_last_k)
+        prune(path, keep_last_k)
     return True
 
 
@@ -92,18 +91,7 @@ def load_latest_checkpoint(exp_dir: str | Path) -> dict[str, Any] | None:
     >>> load_latest_checkpoint("no-such-folder") is None
     True
     """
-    distributed = dist.is_available() and dist.is_initialized()
-    found: list[Any] = [None]
-    if not distributed or dist.get_rank() == 0:
-        try:
-            found[0] = _latest(Path(exp_dir))
-        except InputError as error:  # every rank must hear of it
-            found[0] = error
-    if distributed:
-        dist.broadcast_object_list(found, src=0)
-    if isinstance(found[0], InputError):
-        raise found[0]
-    return found[0]
+    return RankGroup().on_rank_zero(lambda: _latest(Path(exp_dir)))
 
 
 def average_checkpoints(filenames: Sequence[str | Path]) -> dict[str, torch.Tensor]:
@@ -177,24 +165,6 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-@contextlib.contextmanager
-def atomic_write(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of ``path`` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    for stale in path.parent.glob(f".*{path.suffix}.partial"):  # left by a killed process
-        stale.unlink(missing_ok=True)
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write(checkpoint: Mapping[str, Any], path: Path, *, sync: bool = True) -> None:
     """``torch.save``, atomically, with a plain OSError for a full disk."""
     with atomic_write(path, sync=sync) as file:
@@ -223,30 +193,22 @@ class _PatientFile:
         pass
 
 
-def _refuse_non_finite(weights: Mapping[str, Any], subject: str) -> None:
+def _refuse_non_finite(
+    weights: Mapping[str, Any], subject: str, learnt: Container[str] = ()
+) -> None:
     for name, value in weights.items():
         if not (torch.is_tensor(value) and value.is_floating_point()):
             continue
-        if "mask" in name:  # attention masks are made of -inf
-            value = value.clamp(min=0)
-        if not torch.isfinite(value).all():
+        by_design = may_be_infinite(name) and name not in learnt
+        if (value.isnan() if by_design else ~value.isfinite()).any():
             raise StabilityError(
                 f"{subject} is not finite at {name}. The model has diverged: go on from an "
                 "earlier checkpoint, which `icefall-stability doctor <exp-dir>` finds."
             )
 
 
-def _by_age(exp_dir: Path) -> list[tuple[int, int, Path]]:
-    """The numbered checkpoints, newest first; those that icefall wrote go by their time."""
-    files = [path for path in exp_dir.glob("*.pt") if NUMBERED.fullmatch(path.name)]
-    return sorted(
-        ((peek(path).get("save_order", 0), path.lstat().st_mtime_ns, path) for path in files),
-        reverse=True,
-    )
-
-
 def _latest(exp_dir: Path) -> dict[str, Any] | None:
-    files = [path for _, _, path in _by_age(exp_dir)]
+    files = [path for _, path in newest_first(exp_dir)]
     # A truncated file has lost its place in the order, but must not go unmentioned.
     for path in sorted(files, key=zipfile.is_zipfile):
         try:
@@ -264,13 +226,3 @@ def _latest(exp_dir: Path) -> dict[str, Any] | None:
             "above). Move them away to start afresh."
         )
     return None
-
-
-def _prune(newest: Path, keep: int) -> None:
-    own = NUMBERED.fullmatch(newest.name)
-    if own is None:
-        return
-    matches = (NUMBERED.fullmatch(path.name) for path in newest.parent.glob(f"{own[1]}-*.pt"))
-    family = sorted((int(m[2]), m[0]) for m in matches if m and int(m[2]) <= int(own[2]))
-    for _, name in family[:-keep]:
-        (newest.parent / name).unlink(missing_ok=True)

@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 import pickle
+import re
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
+
+_ALWAYS_FINITE = re.compile(r"(^|\.)(weight|bias|running_)[^.]*$|_weight$")
+
+
+def may_be_infinite(name: str) -> bool:
+    """Whether a tensor of this name can be infinite by design, as a mask is. None may be NaN.
+
+    A state dict does not say which tensors are learnt, so this goes by torch's names for weights
+    and running statistics. Whoever has the model holds all of its parameters to be finite too.
+
+    >>> [may_be_infinite(n) for n in ("attn.mask", "attention_bias", "out.bias", "bn.running_var")]
+    [True, True, False, False]
+    """
+    return not _ALWAYS_FINITE.search(name)
 
 
 class Storage(NamedTuple):
@@ -56,7 +71,7 @@ def read_plain(path: Path) -> dict[str, Any]:
             return dict(unpickler.load())
 
 
-def peek(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict[str, Any]:
     """The same, but empty if the file cannot be read."""
     try:
         return read_plain(path)

@@ -1,0 +1,33 @@
+"""The checkpoints of an exp dir: their names and their order."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from .metadata import read_metadata
+
+NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
+
+
+def newest_first(exp_dir: Path) -> list[tuple[int, Path]]:
+    """The numbered checkpoints with their ``save_order``. icefall's go by their time."""
+    files = [path for path in exp_dir.glob("*.pt") if NUMBERED.fullmatch(path.name)]
+    keys = ((read_metadata(p).get("save_order", 0), p.lstat().st_mtime_ns, p) for p in files)
+    return [(order, path) for order, _, path in sorted(keys, reverse=True)]
+
+
+def next_save_order(exp_dir: Path) -> int:
+    """The ``save_order`` that makes a checkpoint the folder's newest."""
+    return 1 + max((order for order, _ in newest_first(exp_dir)), default=0)
+
+
+def prune(newest: Path, keep: int) -> None:
+    """Remove all but ``keep`` files of this one's family, up to its number."""
+    own = NUMBERED.fullmatch(newest.name)
+    if own is None:
+        return
+    matches = (NUMBERED.fullmatch(path.name) for path in newest.parent.glob(f"{own[1]}-*.pt"))
+    family = sorted((int(m[2]), m[0]) for m in matches if m and int(m[2]) <= int(own[2]))
+    for _, name in family[:-keep]:
+        (newest.parent / name).unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""What ranks tell each other."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+BUCKET_BYTES = 25 * 2**20
+"""The most that is sent at once, since NCCL passes it through GPU memory. DDP's own default."""
+
+
+class RankGroup:
+    """The process group, or just this process.
+
+    Every method is a collective, which all ranks must call. On a single rank it costs nothing.
+
+    Args:
+      device: This rank's device. NCCL sends objects through it, or else through the current one.
+      group: A process group other than the default one.
+
+    >>> ranks = RankGroup()
+    >>> ranks.gather(ranks.rank), ranks.on_rank_zero(lambda: "read once")
+    ([0], 'read once')
+    """
+
+    def __init__(self, device: torch.device | None = None, group: Any = None) -> None:
+        active = dist.is_available() and dist.is_initialized()
+        self.rank: int = dist.get_rank(group) if active else 0
+        self.world_size: int = dist.get_world_size(group) if active else 1
+        self.process_group = group
+        self._device = device
+        self._source = dist.get_global_rank(group, 0) if active and group is not None else 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's object, in rank order."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            with self._on_device():
+                dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Call ``work`` on rank 0. All ranks get its result, or all raise its error."""
+        if self.world_size == 1:
+            return work()
+        outcome: tuple[Any, Exception | None] = (None, None)
+        if self.rank == 0:
+            try:
+                outcome = (work(), None)
+            except Exception as error:
+                outcome = (None, error)
+        data, received = pickle.dumps(outcome), bytearray()
+        while True:
+            piece = [data[len(received) : len(received) + BUCKET_BYTES]]
+            with self._on_device():
+                dist.broadcast_object_list(piece, src=self._source, group=self.process_group)
+            received += piece[0]
+            if len(piece[0]) < BUCKET_BYTES:
+                break
+        result, failure = outcome if self.rank == 0 else pickle.loads(received)
+        if failure is not None:
+            raise failure
+        return result
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with rank 0's."""
+        if self.world_size == 1:
+            return
+        for bucket in buckets(tensors):
+            flat = torch.cat([t.reshape(-1) for t in bucket])
+            dist.broadcast(flat, src=self._source, group=self.process_group)
+            if self.rank != 0:
+                scatter(flat, bucket)
+
+    def exchange(self, measured: Tensor, known: Sequence[float] = ()) -> list[list[float]]:
+        """Every rank's numbers, for one read of the device.
+
+        Args:
+          measured: Numbers on the device.
+          known: Numbers that the host has already. They follow the others.
+        """
+        if self.world_size == 1:
+            return [[*measured.tolist(), *known]]
+        table = torch.zeros(self.world_size, len(measured) + len(known), dtype=torch.float64)
+        table[self.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64)
+        table = table.to(measured.device, non_blocking=True)
+        table[self.rank, : len(measured)] = measured
+        dist.all_reduce(table, group=self.process_group)
+        return table.tolist()
+
+    def _on_device(self) -> Any:
+        cuda = self._device is not None and self._device.type == "cuda"
+        return torch.cuda.device(self._device) if cuda else contextlib.nullcontext()
+
+
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of tensors of one type and device, each of about ``BUCKET_BYTES``."""
+    kinds: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    for alike in kinds.values():
+        bucket, size = [], 0
+        for tensor in alike:
+            bucket.append(tensor)
+            size += tensor.numel() * tensor.element_size()
+            if size >= BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+        if bucket:
+            yield bucket
+
+
+def scatter(flat: Tensor, bucket: Sequence[Tensor]) -> None:
+    """Copy a concatenation back into its parts."""
+    for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket])):
+        tensor.copy_(part.view_as(tensor))

@@ -1,0 +1,112 @@
+"""What patched scripts call, besides the guard."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import logging
+from typing import Any, Callable
+
+_Scan = Callable[..., None]
+
+
+def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
+    """Keep a bad cut in a recipe's start-up scan from ending or spoiling the run.
+
+    The scan runs before there is a guard. Running out of memory still ends it. Any other
+    error becomes a warning, since the guard meets the same cut in training and names it there,
+    and a fault of the code comes back at the first step. Non-finite results are undone.
+
+    Args:
+      updates: Whether the scan steps the optimizer. Such a scan keeps its DDP model, so with
+        several ranks its errors still end the run: the other ranks would be left waiting.
+
+    Returns:
+      A decorator for a function with the parameters ``model`` and ``optimizer``.
+
+    >>> import torch
+    >>> @guarded_scan()
+    ... def scan(model, optimizer):
+    ...     model(torch.full((2, 1), float("nan")))
+    >>> model = torch.nn.BatchNorm1d(1)
+    >>> scan(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    >>> model.running_mean
+    tensor([0.])
+    """
+
+    def decorate(scan: _Scan) -> _Scan:
+        @functools.wraps(scan)
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            from torch.nn.parallel import DistributedDataParallel
+
+            from .guard.passes import is_out_of_memory
+
+            call = inspect.signature(scan).bind(*args, **kwargs)
+            model, optimizer = call.arguments["model"], call.arguments["optimizer"]
+            shared = isinstance(model, DistributedDataParallel)
+            if shared and not updates:  # alone, a rank can fail without the others waiting
+                call.arguments["model"], shared = model.module, False
+            undo = _Undo(model, optimizer, updates)
+            try:
+                scan(*call.args, **call.kwargs)
+            except Exception as error:
+                if shared or is_out_of_memory(error):
+                    raise
+                logging.warning(
+                    f"The start-up scan stopped early, at {type(error).__name__}: {error}."
+                    " Training starts anyway; if a cut is at fault, the guard will name it."
+                )
+                optimizer.zero_grad()
+            undo.if_not_finite()
+
+        return guarded
+
+    return decorate
+
+
+def reduce_metrics(metrics: Any, model: Any) -> None:
+    """``metrics.reduce(device)``, also when a rank had no usable cut and so has no keys.
+
+    Every rank must call it.
+
+    Args:
+      metrics: icefall's ``MetricsTracker``; summed over the ranks in place.
+      model: Says which device to use.
+
+    >>> reduce_metrics({"loss": 1.0}, model=None)  # a single process has nothing to add
+    """
+    from .distributed import RankGroup
+
+    ranks = RankGroup()
+    if ranks.world_size == 1:
+        return
+    keys = ranks.gather(list(metrics))
+    for key in (key for theirs in keys for key in theirs):
+        metrics.setdefault(key, 0)
+    if metrics:
+        metrics.reduce(next(model.parameters()).device)
+
+
+class _Undo:
+    """A copy of what a scan can change."""
+
+    def __init__(self, model: Any, optimizer: Any, updates: bool) -> None:
+        self._model, self._optimizer, self._updates = model, optimizer, updates
+        self._saved = {name: t.detach().to("cpu", copy=True) for name, t in self._live().items()}
+        self._state = copy.deepcopy(optimizer.state_dict()) if updates else None
+
+    def _live(self) -> dict[str, Any]:
+        weights = self._model.named_parameters() if self._updates else ()
+        return {**dict(self._model.named_buffers()), **dict(weights)}
+
+    def if_not_finite(self) -> None:
+        pairs = [(t, self._saved[name]) for name, t in self._live().items() if name in self._saved]
+        if not any(old.isfinite().all() and not new.isfinite().all() for new, old in pairs):
+            return
+        logging.warning("The start-up scan left non-finite values in the model; undoing it.")
+        for new, old in pairs:
+            if new.shape == old.shape:
+                new.detach().copy_(old)
+        if self._state is not None:
+            self._optimizer.load_state_dict(self._state)
