@@ -1,18 +1,53 @@
-"""Files as each format version wrote them. Never regenerate them: later code must read them."""
+"""Files as each format version wrote them. Never regenerate them: later code must read them.
+
+In ``stored/v1``, all written by 0.1.0:
+
+- ``guarded/`` is the exp dir of ``stored/program.py`` at step 270, after a NaN cut and a rollback
+  from step 62. ``guarded-next.json`` has that run's next four batches and its weights after them.
+- ``samplers.json`` has sampler states, each with the batches that every rank had still to see.
+- ``work/`` is the recipe's work dir, stopped in its second epoch, without the features.
+- ``patched/`` has a toy recipe as ``patch`` left it, at all levels and at ``helpers`` alone.
+"""
 
 import json
+import runpy
 import shutil
+import sys
+from itertools import islice
 from pathlib import Path
 
-from lhotse import CutSet
+import pytest
+import torch
+from lhotse import CutSet, load_manifest_lazy
 from lhotse.testing.dummies import dummy_cut
 
-from icefall_stability import StableBucketingSampler, read_quarantine
+from icefall_stability import StableBucketingSampler, average_checkpoints, read_quarantine
 from icefall_stability.cli import main
+from icefall_stability.testing import NanWeight
 
 from .guard.rig import Eden, Rig
+from .stored.program import SAMPLERS, Program, ids, write_corpus
 
 V1 = Path(__file__).parent / "stored" / "v1"
+SAMPLER_STATES = json.loads((V1 / "samplers.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("stored") / "cuts")
+
+
+@pytest.fixture
+def program(corpus, tmp_path):
+    return Program(corpus, shutil.copytree(V1 / "guarded", tmp_path / "exp"))
+
+
+def load(path):
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def assert_equal(first, second):
+    torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=0)
 
 
 def sampler():
@@ -38,3 +73,100 @@ def test_incidents(capsys):
     main(["doctor", str(V1), "--json"])
     kinds = {finding["kind"] for finding in json.loads(capsys.readouterr().out)["findings"]}
     assert kinds >= {"rollback", "quarantine"}
+
+
+@pytest.mark.library
+def test_a_checkpoint_goes_on_as_its_run_did(program):
+    guard, then = program.guard, json.loads((V1 / "guarded-next.json").read_text())
+    assert (guard.base_lr, guard.rollbacks, guard.quarantined) == (0.005, 1, {"train-7"})
+    steps, cuts = zip(*islice(program.steps(), 4))
+    assert all(step.applied for step in steps)
+    assert list(cuts) == then["cuts"]
+    for name, value in program.model.state_dict().items():
+        torch.testing.assert_close(value, torch.tensor(then["weights"][name]))
+
+
+@pytest.mark.library
+def test_a_rollback_returns_to_a_stored_snapshot(program):
+    snapshot = load(next((V1 / "guarded" / "stability" / "snapshots").glob("*-250.pt")))
+    steps = program.steps([NanWeight(step=3)])
+    assert any(step.rolled_back for step, _ in islice(steps, 8))
+    assert program.params["batch_idx_train"] == snapshot["batch_idx_train"] == 250
+    assert_equal(program.model.state_dict(), snapshot["model"])
+    assert_equal(program.model_avg.state_dict(), snapshot["model_avg"])
+    assert_equal(program.optimizer.state_dict()["state"], snapshot["optimizer"]["state"])
+    assert program.guard.rollbacks == 2
+    assert not (program.exp_dir / "checkpoint-270.pt").exists()
+    assert all(step.applied for step, _ in islice(steps, 3))
+
+
+@pytest.mark.library
+def test_checkpoints_can_be_averaged():
+    paths = [V1 / "work" / "exp" / name for name in ("epoch-1.pt", "checkpoint-6.pt")]
+    first, second = (load(path)["model"]["output.weight"] for path in paths)
+    torch.testing.assert_close(average_checkpoints(paths)["output.weight"], (first + second) / 2)
+
+
+def test_doctor_reads_an_exp_dir(capsys):
+    main(["doctor", str(V1 / "guarded"), "--json"])
+    kinds = {finding["kind"] for finding in json.loads(capsys.readouterr().out)["findings"]}
+    assert kinds >= {"rollback", "quarantine"}
+
+
+@pytest.mark.library
+@pytest.mark.parametrize("name", SAMPLER_STATES)
+def test_a_sampler_state_leaves_the_very_same_batches(corpus, name):
+    stored, cuts = SAMPLER_STATES[name], load_manifest_lazy(corpus / "train.jsonl")
+    for rank, left in enumerate(stored["left"]):
+        resumed = SAMPLERS[stored["kind"]](cuts, world_size=len(stored["left"]), rank=rank)
+        resumed.load_state_dict(stored["state"])
+        assert resumed.state_dict() == stored["state"]
+        assert [ids(batch) for batch in resumed] == left
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="the toy recipe needs torch 2.3")
+@pytest.mark.parametrize("levels", ["all", "helpers"])
+def test_a_patched_script_trains_and_resumes(corpus, tmp_path, monkeypatch, levels):
+    for stored in (V1 / "patched" / levels).iterdir():
+        shutil.copy(stored, tmp_path / stored.stem)
+    monkeypatch.syspath_prepend(tmp_path)
+    script = runpy.run_path(str(tmp_path / "train.py"))
+    del sys.modules["asr_datamodule"]
+
+    def train(*flags):
+        words = ["--manifest-dir", corpus, "--exp-dir", tmp_path / "exp", "--use-fp16", 1, *flags]
+        script["run"](script["get_parser"]().parse_args(list(map(str, words))))
+        return load(tmp_path / "exp" / "epoch-2.pt")
+
+    whole = train()
+    assert whole["valid_loss"] < load(tmp_path / "exp" / "checkpoint-2.pt")["valid_loss"]
+    assert ("stability" in whole) == (levels == "all")
+    if levels == "all":
+        assert train("--start-batch", 5)["batch_idx_train"] == whole["batch_idx_train"]
+
+
+def test_a_work_dir_trains_on_and_decodes(tmp_path):
+    from icefall_stability.recipe.files import read_json
+
+    from .recipe.helpers import write_corpus as write_tones
+
+    write_tones(tmp_path / "corpus")
+    work = shutil.copytree(V1 / "work", tmp_path / "work")
+    listing, tokens = work / "data" / "corpus.json", Path("data", "lang", "bpe.model")
+    listing.write_text(listing.read_text().replace("/tmp/v1", str(tmp_path)))
+    stored = json.loads(listing.read_text())
+    assert read_json(work / "exp" / "results.json")["checkpoints"] == ["epoch-1.pt"]
+
+    assert main(["prepare", "--work-dir", str(work)]) == 0  # computes the features again
+    assert json.loads(listing.read_text()).items() >= stored.items()
+    shutil.copy(V1 / "work" / tokens, work / tokens)  # another sentencepiece may write other bytes
+
+    assert main(["decode", "--work-dir", str(work)]) == 0
+    results = [json.loads((w / "exp" / "results.json").read_text()) for w in (work, V1 / "work")]
+    assert results[0].items() >= {**results[1], "corpus": stored["source"]}.items()
+
+    assert main(["train", "--work-dir", str(work)]) == 0
+    last = load(work / "exp" / "epoch-2.pt")
+    assert (last["batch_idx_train"], last["progress"]["batches_seen"]) == (8, 8)
+    assert (last["hidden_size"], last["return_to_best"], last["warmup_steps"]) == (2, True, 4)
+    assert last["progress"]["valid_loss"] < load(work / "exp" / "epoch-1.pt")["best_valid_loss"]
