@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from icefall_stability.doctor.run.diagnosis import diagnose
-from icefall_stability.doctor.run.sources import read_run
+from icefall_stability.doctor.logs.diagnosis import diagnose
+from icefall_stability.doctor.logs.inputs import read_run
 
 LINE_LOOP = "import sys\nfor line in open(sys.argv[1]): 'Epoch' in line"
 

@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 
 from ..doctor.alignment import DEFAULT_FRAME_SHIFT, LOSSES, Alignable
-from ..doctor.data.check import Checked, check_content, check_manifests
+from ..doctor.data.check import Checked, check_loading, check_manifests
 from ..doctor.data.report import as_json, as_text
-from ..doctor.wording import show
+from ..doctor.terminal import show
 from ..err import InputError
 
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     )
     results = check_manifests(args.cuts, rule)
     if args.read_data:
-        check_content(results, args.num_jobs)
+        check_loading(results, args.num_jobs)
     for manifest in (result.manifest for result in results):
         if manifest.has_blank_lines or manifest.file.encoding != "utf-8":
             print(

@@ -14,11 +14,11 @@ import json
 import sys
 from pathlib import Path
 
-from ..doctor.run.diagnosis import Diagnosis, diagnose
-from ..doctor.run.page import as_html
-from ..doctor.run.sources import read_run
-from ..doctor.run.text import as_text
-from ..doctor.wording import show
+from ..doctor.logs.diagnosis import Diagnosis, diagnose
+from ..doctor.logs.html_report import as_html
+from ..doctor.logs.inputs import read_run
+from ..doctor.logs.text_report import as_text
+from ..doctor.terminal import show
 from ..err import InputError
 
 

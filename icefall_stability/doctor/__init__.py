@@ -1,1 +1,1 @@
-"""Diagnosis without a GPU: ``run`` reads logs and checkpoints, ``data`` reads cut manifests."""
+"""Diagnosis without a GPU: ``logs`` reads logs and checkpoints, ``data`` reads cut manifests."""

@@ -10,7 +10,7 @@ import soundfile
 from lhotse import CutSet, Fbank, NumpyFilesWriter, Recording, SupervisionSegment, fastcopy
 
 from icefall_stability.cli import main
-from icefall_stability.doctor.data import content
+from icefall_stability.doctor.data import loading
 
 from .cuts import make_corpus, make_cut, named
 
@@ -182,6 +182,6 @@ def test_read_data(check_data, tmp_path, source):
 def test_a_decoder_that_takes_its_process_down(check_data, monkeypatch):
     if multiprocessing.get_start_method() != "fork":
         pytest.skip("the fault reaches the workers by fork")
-    monkeypatch.setattr(content, "_CHUNK", 2)
-    monkeypatch.setattr(content, "_read_cut", lambda raw: raw["id"] == "cut-2" and os._exit(1))
+    monkeypatch.setattr(loading, "_CHUNK", 2)
+    monkeypatch.setattr(loading, "_read_cut", lambda raw: raw["id"] == "cut-2" and os._exit(1))
     assert named(check_data(make_corpus(8), "--read-data")) == {("cut-2", "unreadable")}

@@ -9,8 +9,8 @@ import pytest
 
 from icefall_stability.cli import main
 from icefall_stability.doctor import files
-from icefall_stability.doctor.run import reader
-from icefall_stability.doctor.run.sources import read_run
+from icefall_stability.doctor.logs import log_reader
+from icefall_stability.doctor.logs.inputs import read_run
 
 from .logs import decaying, kinds, make_log
 
@@ -68,7 +68,7 @@ def test_lines_survive_any_block_boundary(tmp_path, monkeypatch, encoding):
 
 def test_a_long_log_is_thinned_and_keeps_its_verdict(doctor, tmp_path, monkeypatch):
     log = make_log(decaying, steps=12_000, log_interval=2)
-    monkeypatch.setattr(reader, "_MOST_LINES", 1000)
+    monkeypatch.setattr(log_reader, "_MOST_LINES", 1000)
     report = doctor(log)
     assert kinds(report) == ["slow_decay"] and 5500 < report["onset"]["step"] < 7500
     points = read_run([str(tmp_path / "a run.log")]).timeline.points

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ...err import InputError
 from ..alignment import Alignable
-from .corpus import Corpus
 from .manifest import CutFacts, Manifest, parse_cut
+from .outliers import Corpus
 from .problems import ERROR, WARNING, Problem
 
 _TOLERANCE = 2e-3  # seconds, as in lhotse's validate_for_asr
@@ -46,9 +46,9 @@ def check_manifests(paths: Sequence[str], rule: Alignable) -> list[Checked]:
     return [_check_manifest(manifest, rule, earlier) for manifest in manifests]
 
 
-def check_content(results: Sequence[Checked], num_jobs: int) -> None:
+def check_loading(results: Sequence[Checked], num_jobs: int) -> None:
     """Add the faults that loading each cut reveals."""
-    from .content import read_all
+    from .loading import read_all
 
     def lines() -> Iterator[tuple[str, int, str]]:
         for result in results:

@@ -12,13 +12,16 @@ from ...lr.backoff import next_base_lr
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
-from .health import find_in_validation, find_late_nan, find_non_finite, find_small_scale
+from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, Finding
+from .grad_scale import find_small_scale
 from .incidents import Abort, find_in_incidents, read_abort
-from .model import DEGRADING, FAILED, NOTE, SEVERITIES, Finding, Point
+from .inputs import Run
+from .non_finite import find_late_nan, find_non_finite
 from .restarts import find_at_restarts
-from .sources import Run
+from .series import BatchLine
 from .spikes import find_spikes
 from .timeline import Timeline, checkpoint_step, file_name
+from .validation import find_in_validation
 
 JSON_VERSION = 1
 _RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged"}
@@ -30,7 +33,7 @@ class Diagnosis:
     status: str
     findings: list[Finding]
     """The gravest first, so the first is the likely cause."""
-    onset: Point | None
+    onset: BatchLine | None
     checkpoint: Checkpoint | None
     flags: list[str]
 
@@ -64,7 +67,7 @@ class Diagnosis:
         }
 
 
-def _place(point: Point | None) -> dict[str, Any] | None:
+def _place(point: BatchLine | None) -> dict[str, Any] | None:
     if point is None:
         return None
     return {"step": point.step, "epoch": point.epoch, "batch": point.batch, "time": point.line.time}

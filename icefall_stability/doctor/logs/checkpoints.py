@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..wording import count
+from ..terminal import count
 from .crashes import CHECK_DATA
-from .model import FAILED, WARNING, Finding
+from .findings import FAILED, WARNING, Finding
 from .timeline import Timeline, checkpoint_step, file_name
 from .weights import Unreadable, Weights
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from html import escape
 from importlib import resources
 
-from .chart import Curve, Mark, draw
+from .charts import Curve, Mark, draw
 from .diagnosis import Diagnosis
-from .model import Event, Finding
-from .text import brief, facts, headline, place, said_once
+from .findings import Finding
+from .series import Reading
+from .text_report import brief, facts, headline, place, said_once
 
 _LEGEND = {"main": "tot_loss", "batch": "one batch"}
 
@@ -86,7 +87,7 @@ def _charts(diagnosis: Diagnosis) -> Iterator[str]:
     def column(name: str) -> list[tuple[int, float]]:
         return [(p.step, getattr(p, name)) for p in timeline.points if getattr(p, name) is not None]
 
-    def values(events: list[Event]) -> list[tuple[int, float]]:
+    def values(events: list[Reading]) -> list[tuple[int, float]]:
         return [(event.step, event.value) for event in events]
 
     losses = [

@@ -1,4 +1,4 @@
-"""Read logs into one ``Start`` for each start and rank, in bounded memory."""
+"""Read logs into one ``RankLog`` for each start and rank, in bounded memory."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 from ..files import TextFile
 from . import messages
 from .crashes import VAGUE, crash_kind
-from .model import Event, Line, Point, Start
 from .records import Record, split_records
+from .series import BatchLine, LogLine, RankLog, Reading
 
 _MOST_LINES = 60_000  # kept over all starts and ranks; beyond it they are thinned
 _MOST_STARTS = 2_000
@@ -25,7 +25,7 @@ class LogReader:
     """Feed it files in the order they were written, then take ``starts``."""
 
     def __init__(self) -> None:
-        self.starts: list[Start] = []
+        self.starts: list[RankLog] = []
         self.recognised = False
         """Whether anything looked like icefall's output."""
         self.thinned = False
@@ -33,8 +33,8 @@ class LogReader:
 
     def read(self, path: str) -> None:
         self._file = "<stdin>" if path == "-" else path
-        self._open: dict[int | None, Start] = {}
-        self._latest: Start | None = None
+        self._open: dict[int | None, RankLog] = {}
+        self._latest: RankLog | None = None
         self._training = True
         for record in split_records(TextFile(path, longest_line=1 << 20).blocks()):
             if record.start is not None:
@@ -48,7 +48,7 @@ class LogReader:
         self.recognised = True
         text = record.joined()[:50_000]
         message = text[record.start :]
-        line = Line(self._file, record.number, text[:_QUOTED].rstrip())
+        line = LogLine(self._file, record.number, text[:_QUOTED].rstrip())
         if message.startswith("Training started"):
             self._training = True
             early = self._open.get(record.rank)
@@ -98,13 +98,13 @@ class LogReader:
             elif harmless:
                 harmless = crash_kind(text) in (None, "crash")
             elif kind := crash_kind(text):
-                line = Line(self._file, number, text.strip()[:_QUOTED])
+                line = LogLine(self._file, number, text.strip()[:_QUOTED])
                 self._note_error(self._latest or self._begin(None, line), text, line)
                 self.recognised |= kind not in VAGUE
             elif not self.recognised and 'File "' in text:
                 self.recognised = bool(re.search(r"icefall|train\.py|/k2/|lhotse", text))
 
-    def _note_error(self, start: Start, text: str, line: Line) -> None:
+    def _note_error(self, start: RankLog, text: str, line: LogLine) -> None:
         kind = crash_kind(text)
         if kind == "crash" and start.small_scales and start.small_scales[-1].value < 1e-5:
             kind = "scale_collapse"  # the log file shows only the bad model being saved
@@ -112,26 +112,26 @@ class LogReader:
             after_the_end = start.finished and kind in VAGUE
             (start.survived if after_the_end else start.errors).setdefault(kind, line)
 
-    def _went_on(self, start: Start) -> None:
+    def _went_on(self, start: RankLog) -> None:
         """Training followed, so earlier errors were caught. A traceback names no rank."""
         if start.errors:
             start.survived = {**start.errors, **start.survived}
             start.errors = {}
 
-    def _begin(self, rank: int | None, line: Line) -> Start:
-        start = self._latest = self._open[rank] = Start(rank=rank, first_line=line)
+    def _begin(self, rank: int | None, line: LogLine) -> RankLog:
+        start = self._latest = self._open[rank] = RankLog(rank=rank, first_line=line)
         self.starts.append(start)
         if len(self.starts) > _MOST_STARTS:
             del self.starts[0]
             self.thinned = True
         return start
 
-    def _add(self, start: Start, events: list[Event], value: Any, line: Line) -> None:
+    def _add(self, start: RankLog, events: list[Reading], value: Any, line: LogLine) -> None:
         if value is not None:
-            events.append(Event(start.step, value, line))
+            events.append(Reading(start.step, value, line))
             self._kept += 1
 
-    def _add_batch(self, start: Start, batch: messages.Batch, line: Line) -> None:
+    def _add_batch(self, start: RankLog, batch: messages.Batch, line: LogLine) -> None:
         step, place = batch.batch, (batch.epoch, batch.batch)
         if start.points:
             last = start.points[-1]
@@ -150,7 +150,7 @@ class LogReader:
             if "pruned_loss" in terms and "simple_loss" in terms:
                 level = max(total, 0.5 * terms["simple_loss"] + terms["pruned_loss"])
         start.points.append(
-            Point(step, *place, batch.loss, total, level, batch.lr, batch.scale, line)
+            BatchLine(step, *place, batch.loss, total, level, batch.lr, batch.scale, line)
         )
         self._kept += 1
         self._add(start, start.norms, batch.norm, line)

@@ -7,9 +7,10 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..wording import WIDTH, count, wrap
+from ..terminal import WIDTH, count, wrap
 from .diagnosis import Diagnosis
-from .model import Finding, Line
+from .findings import Finding
+from .series import LogLine
 from .timeline import file_name
 
 _HEADLINES = {
@@ -70,10 +71,10 @@ def said_once(diagnosis: Diagnosis) -> Iterator[Finding]:
         advised.add(finding.advice)
 
 
-def brief(line: Line) -> str:
+def brief(line: LogLine) -> str:
     """A log line without the logger's prefix and the loss's parts.
 
-    >>> brief(Line("", 1, "INFO [train.py:9] batch 5, loss[loss=1, ctc=2], batch size: 3, lr: 0.1"))
+    >>> brief(LogLine("", 1, "[train.py:9] batch 5, loss[loss=1, ctc=2], batch size: 3, lr: 0.1"))
     'batch 5, loss[loss=1], lr: 0.1'
     """
     logger = _LOGGER.match(line.text)
@@ -81,7 +82,7 @@ def brief(line: Line) -> str:
     return _DETAIL.sub(lambda match: match[1] or "", message).strip(" ,")
 
 
-def place(line: Line, diagnosis: Diagnosis) -> str:
+def place(line: LogLine, diagnosis: Diagnosis) -> str:
     alone = diagnosis.run.logs == [line.file] or line.file == "<stdin>"
     return f"line {line.number}" if alone else f"{file_name(line.file)}:{line.number}"
 

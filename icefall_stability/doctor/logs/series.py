@@ -1,4 +1,4 @@
-"""What is kept of a log, and what is said about it."""
+"""What is kept of a log: its numbers by step, each with the line that gave it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     """A line to quote."""
 
     file: str
@@ -23,7 +23,7 @@ class Line(NamedTuple):
         return times[-1] if times else None
 
 
-class Point(NamedTuple):
+class BatchLine(NamedTuple):
     """One ``Epoch E, batch B`` line. None stands for a number that it does not give."""
 
     step: int
@@ -36,7 +36,7 @@ class Point(NamedTuple):
     """``tot_loss`` with the jumps taken out that older recipes make in its weights."""
     lr: float | None
     scale: float | None
-    line: Line
+    line: LogLine
 
     @property
     def place(self) -> str:
@@ -50,24 +50,24 @@ class Point(NamedTuple):
         return self.step + (1 if self.batch % interval else (interval + 1) // 2) + batch
 
 
-class Event(NamedTuple):
+class Reading(NamedTuple):
     """Any other line that matters: its value is a number, a file name or an incident."""
 
     step: int
     value: Any
-    line: Line
+    line: LogLine
 
 
 @dataclass
 class Series:
     """Lines by kind, each in the order of their steps."""
 
-    points: list[Point] = field(default_factory=list)
-    validations: list[Event] = field(default_factory=list)
-    norms: list[Event] = field(default_factory=list)
-    small_scales: list[Event] = field(default_factory=list)
-    saves: list[Event] = field(default_factory=list)
-    incidents: list[Event] = field(default_factory=list)
+    points: list[BatchLine] = field(default_factory=list)
+    validations: list[Reading] = field(default_factory=list)
+    norms: list[Reading] = field(default_factory=list)
+    small_scales: list[Reading] = field(default_factory=list)
+    saves: list[Reading] = field(default_factory=list)
+    incidents: list[Reading] = field(default_factory=list)
 
     def lists(self) -> list[list[Any]]:
         return [
@@ -81,18 +81,18 @@ class Series:
 
 
 @dataclass
-class Start(Series):
+class RankLog(Series):
     """What one rank logged from one start of the script."""
 
     rank: int | None = None
-    first_line: Line | None = None
+    first_line: LogLine | None = None
     params: dict[str, Any] = field(default_factory=dict)
     loaded: str | None = None
     """The checkpoint that it began from."""
-    errors: dict[str, Line] = field(default_factory=dict)
+    errors: dict[str, LogLine] = field(default_factory=dict)
     """By kind, the first sign of a crash that no training followed."""
-    survived: dict[str, Line] = field(default_factory=dict)
-    nan_activations: Line | None = None
+    survived: dict[str, LogLine] = field(default_factory=dict)
+    nan_activations: LogLine | None = None
     """Zipformer's sign of them, if no batch line followed."""
     announced: bool = False
     """Whether "Training started" was seen; a few lines may come before it."""
@@ -103,19 +103,3 @@ class Start(Series):
     @property
     def step(self) -> int:
         return self.points[-1].step if self.points else 0
-
-
-FAILED, DEGRADING, WARNING, NOTE = SEVERITIES = ("failed", "degrading", "warning", "note")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing worth saying. The first two severities set the run's status."""
-
-    kind: str
-    severity: str
-    message: str
-    advice: str = ""
-    evidence: tuple[Line, ...] = ()
-    onset: Point | None = None
-    """The last line that still looked well."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .model import Event, Line, Series, Start
+from .series import LogLine, RankLog, Reading, Series
 
 _SAME_LAUNCH_SECONDS = 600
 
@@ -27,15 +27,15 @@ class Resume(NamedTuple):
 class Timeline(Series):
     """Work that a restart threw away is left out. Steps count from the run's beginning."""
 
-    launches: list[Start] = field(default_factory=list)
+    launches: list[RankLog] = field(default_factory=list)
     """One for each start of the script, with the errors of all its ranks."""
     resumes: list[Resume] = field(default_factory=list)
     discarded_saves: set[str] = field(default_factory=set)
     ranks: int = 1
 
     @property
-    def last(self) -> Start:
-        return self.launches[-1] if self.launches else Start()
+    def last(self) -> RankLog:
+        return self.launches[-1] if self.launches else RankLog()
 
     @property
     def since_rollback(self) -> Series:
@@ -51,7 +51,7 @@ def file_name(path: str) -> str:
     return re.split(r"[/\\]", path)[-1]
 
 
-def build_timeline(starts: list[Start]) -> Timeline:
+def build_timeline(starts: list[RankLog]) -> Timeline:
     timeline = Timeline()
     for ranks in _group_ranks(starts):
         launch = _merge(ranks)
@@ -62,14 +62,14 @@ def build_timeline(starts: list[Start]) -> Timeline:
     return timeline
 
 
-def _seconds(line: Line | None) -> float | None:
+def _seconds(line: LogLine | None) -> float | None:
     try:
         return (datetime.fromisoformat(line and line.time or "") - datetime.min).total_seconds()
     except ValueError:
         return None
 
 
-def _group_ranks(starts: list[Start]) -> list[list[Start]]:
+def _group_ranks(starts: list[RankLog]) -> list[list[RankLog]]:
     times = [_seconds(start.first_line) for start in starts]
     order = list(zip(times, starts))
     if (
@@ -77,7 +77,7 @@ def _group_ranks(starts: list[Start]) -> list[list[Start]]:
         and len({start.first_line.file for start in starts if start.first_line}) > 1
     ):
         order.sort(key=lambda pair: pair[0] or 0.0)
-    groups: list[list[Start]] = []
+    groups: list[list[RankLog]] = []
     began = None
     for time, start in order:
         late = bool(time and began and abs(time - began) > _SAME_LAUNCH_SECONDS)
@@ -91,7 +91,7 @@ def _group_ranks(starts: list[Start]) -> list[list[Start]]:
     return groups
 
 
-def _merge(ranks: list[Start]) -> Start:
+def _merge(ranks: list[RankLog]) -> RankLog:
     """The lowest rank that trained speaks for all; any rank's error counts."""
     lead = min(ranks, key=lambda start: (not start.points, start.rank or 0))
     finished = any(start.finished for start in ranks)
@@ -110,7 +110,7 @@ def _merge(ranks: list[Start]) -> Start:
     return lead
 
 
-def _append(timeline: Timeline, launch: Start) -> None:
+def _append(timeline: Timeline, launch: RankLog) -> None:
     if launch.points:
         base = _rewind(timeline, launch)
         shift = base - launch.points[0].step if base is not None else _shift_from_saves(launch)
@@ -137,11 +137,11 @@ def _append(timeline: Timeline, launch: Start) -> None:
             ]
 
 
-def _written_before(first: Line, second: Line) -> bool:
+def _written_before(first: LogLine, second: LogLine) -> bool:
     return first.file != second.file or first.number < second.number
 
 
-def _rewind(timeline: Timeline, launch: Start) -> int | None:
+def _rewind(timeline: Timeline, launch: RankLog) -> int | None:
     """Drop what followed the launch's checkpoint. Returns the step of its first line, if known."""
     first = launch.points[0]
     start_batch = int(launch.params.get("start_batch", 0))
@@ -166,7 +166,7 @@ def _rewind(timeline: Timeline, launch: Start) -> int | None:
     return base
 
 
-def _shift_from_saves(launch: Start) -> int:
+def _shift_from_saves(launch: RankLog) -> int:
     """For a log that begins in mid-run, checkpoint-N.pt tells the step."""
     if launch.points[0].epoch > 1:
         for save in launch.saves:
@@ -185,11 +185,11 @@ def checkpoint_step(path: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _following(event: Event, steps: list[int]) -> int:
+def _following(event: Reading, steps: list[int]) -> int:
     return steps[min(bisect_right(steps, event.step), len(steps) - 1)]
 
 
-def _place_incidents(incidents: list[Event], shift: int, steps: list[int]) -> Iterator[Event]:
+def _place_incidents(incidents: list[Reading], shift: int, steps: list[int]) -> Iterator[Reading]:
     """The guard counts steps from 1, and its count goes back with each rollback."""
     offset = -1 - shift
     for event in incidents:
@@ -199,7 +199,7 @@ def _place_incidents(incidents: list[Event], shift: int, steps: list[int]) -> It
         offset += said - event.value.get("to_step", said)
 
 
-def _place_save(save: Event, shift: int, steps: list[int]) -> Event:
+def _place_save(save: Reading, shift: int, steps: list[int]) -> Reading:
     """A save lies between the line before it and the next one."""
     following = _following(save, steps)
     step = checkpoint_step(save.value)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from ...err import rate_key
-from ..wording import count
+from ..terminal import count
 from .crashes import crash_finding
-from .model import FAILED, NOTE, WARNING, Finding, Point
+from .findings import FAILED, NOTE, WARNING, Finding
+from .series import BatchLine
 from .timeline import Resume, Timeline
 
 _RATE_RISE, _RATE_FALL, _LOSS_RISE = 1.15, 0.6, 1.25
@@ -37,7 +38,7 @@ def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
         yield Finding("earlier_failure", NOTE, message, "", failures[-1].evidence)
 
 
-def _rate(resume: Resume, before: list[Point], first: Point) -> Finding | None:
+def _rate(resume: Resume, before: list[BatchLine], first: BatchLine) -> Finding | None:
     last = before[-1]
     if not (last.lr and first.lr):
         return None
@@ -69,7 +70,7 @@ def _rate(resume: Resume, before: list[Point], first: Point) -> Finding | None:
     return Finding("rate_jump_on_resume", WARNING, message, advice, evidence)
 
 
-def _loss(before: list[Point], after: list[Point]) -> Finding | None:
+def _loss(before: list[BatchLine], after: list[BatchLine]) -> Finding | None:
     levels = [
         [p.level for p in side if p.level and 0 < p.level < math.inf] for side in (before, after)
     ]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from .model import FAILED, NOTE, Finding, Line
+from .findings import FAILED, NOTE, Finding
+from .series import LogLine
 
 CHECK_DATA = "Run `icefall-stability check-data --read-data` on the training manifest"
 LOWER_THE_RATE = (
@@ -113,7 +114,7 @@ def crash_kind(text: str) -> str | None:
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
 
 
-def crash_finding(errors: dict[str, Line]) -> Finding | None:
+def crash_finding(errors: dict[str, LogLine]) -> Finding | None:
     """The most telling of a start's errors."""
     kind = next((kind for kind in CAUSES if kind in errors), None)
     if kind is None:

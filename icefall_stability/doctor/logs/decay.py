@@ -9,7 +9,8 @@ from statistics import median
 from typing import NamedTuple
 
 from .crashes import LOWER_THE_RATE
-from .model import DEGRADING, FAILED, Event, Finding, Point, Series
+from .findings import DEGRADING, FAILED, Finding
+from .series import BatchLine, Reading, Series
 
 _WINDOW_STEPS = 1000
 _FEWEST_LINES = 5
@@ -24,7 +25,7 @@ _BEYOND_REPAIR = 10.0  # over where the run began
 
 class _Best(NamedTuple):
     level: float
-    window: Sequence[Point]
+    window: Sequence[BatchLine]
     swing: float
     """The rise that this run has come back from at least twice, as a ratio."""
 
@@ -79,7 +80,7 @@ def find_decay(series: Series) -> Finding | None:
     )
 
 
-def _evenly(points: list[Point]) -> list[Point]:
+def _evenly(points: list[BatchLine]) -> list[BatchLine]:
     """Lines at about even steps, and no denser than icefall's usual 50 in a long run."""
     if not points:
         return []
@@ -92,11 +93,11 @@ def _evenly(points: list[Point]) -> list[Point]:
     return kept[::-1]
 
 
-def _levels(points: Sequence[Point]) -> list[float]:
+def _levels(points: Sequence[BatchLine]) -> list[float]:
     return [p.level or 0.0 for p in points]
 
 
-def _best(points: Sequence[Point], size: int) -> _Best:
+def _best(points: Sequence[BatchLine], size: int) -> _Best:
     """The window with the lowest median."""
     size, levels = min(size, len(points)), _levels(points)
     best, at, peak, swings = math.inf, 0, 0.0, [1.0, 1.0]
@@ -112,27 +113,27 @@ def _best(points: Sequence[Point], size: int) -> _Best:
     return _Best(best, points[at : at + size], sorted(swings)[-2])
 
 
-def _noise(points: Sequence[Point]) -> float:
+def _noise(points: Sequence[BatchLine]) -> float:
     """The usual ratio between neighbouring lines, apart from the trend."""
     changes = [math.log(b) - math.log(a) for a, b in zip(_levels(points), _levels(points[1:]))]
     trend = median(changes)
     return math.exp(min(0.5, median(abs(change - trend) for change in changes)))
 
 
-def _tiny(points: Sequence[Point], latest: Sequence[Point], best: _Best) -> bool:
+def _tiny(points: Sequence[BatchLine], latest: Sequence[BatchLine], best: _Best) -> bool:
     """Near zero, as when a small corpus is learnt by heart, the loss doubles for no reason."""
     now = median(_levels(latest))
     return now < 5 * best.level and now < min(0.05, max(_levels(points[:_FEWEST_LINES])) / 20)
 
 
-def _validation_improves(validations: Sequence[Event], since: int, best: _Best) -> bool:
+def _validation_improves(validations: Sequence[Reading], since: int, best: _Best) -> bool:
     if len(validations) < 2 or validations[-1].step < max(since, best.window[-1].step):
         return False
     earlier = [v for v in validations[:-1] if v.step > 0 and math.isfinite(v.value)]
     return bool(earlier) and validations[-1].value < min(v.value for v in earlier)
 
 
-def _other_signs(series: Series, then: Sequence[Point], now: Sequence[Point]) -> list[str]:
+def _other_signs(series: Series, then: Sequence[BatchLine], now: Sequence[BatchLine]) -> list[str]:
     signs = []
     scales = [[p.scale for p in window if p.scale] for window in (then, now)]
     if all(scales) and median(scales[1]) <= median(scales[0]) / 4:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from ...err import InputError
 from ..files import TextFile
-from ..wording import count
+from ..terminal import count
 from .crashes import CHECK_DATA
-from .model import NOTE, WARNING, Event, Finding, Line
+from .findings import NOTE, WARNING, Finding
+from .series import LogLine, Reading
 from .timeline import Timeline
 
 _NEWEST_VERSION = 1
@@ -29,9 +30,9 @@ _OTHERS = {
 }
 
 
-def read_incidents(path: Path) -> list[Event]:
+def read_incidents(path: Path) -> list[Reading]:
     """A line that a kill cut short is passed over."""
-    incidents: deque[Event] = deque(maxlen=_MOST_INCIDENTS)
+    incidents: deque[Reading] = deque(maxlen=_MOST_INCIDENTS)
     lines = (line for block in TextFile(str(path)).blocks() for line in block[:-1].split("\n"))
     for number, text in enumerate(lines, 1):
         try:
@@ -46,13 +47,13 @@ def read_incidents(path: Path) -> list[Event]:
                 f"{path}:{number} has version {version}, and this release reads up to"
                 f" {_NEWEST_VERSION}. Upgrade icefall_stability."
             )
-        incidents.append(Event(step, incident, Line(str(path), number, said[:500])))
+        incidents.append(Reading(step, incident, LogLine(str(path), number, said[:500])))
     return list(incidents)
 
 
-def add_incidents(timeline: Timeline, recorded: list[Event]) -> None:
+def add_incidents(timeline: Timeline, recorded: list[Reading]) -> None:
     """Give each logged incident its record's details, and add those that no log tells of."""
-    logged: dict[tuple[str, int], deque[Event]] = defaultdict(deque)
+    logged: dict[tuple[str, int], deque[Reading]] = defaultdict(deque)
     for event in timeline.incidents:
         logged[event.value["kind"], event.value["step"]].append(event)
     times = [point.line.time or "" for point in timeline.points]
@@ -99,7 +100,7 @@ def read_abort(timeline: Timeline) -> Abort | None:
 
 
 def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
-    by_kind: dict[str, list[Event]] = defaultdict(list)
+    by_kind: dict[str, list[Reading]] = defaultdict(list)
     for event in timeline.incidents:
         by_kind[event.value["kind"]].append(event)
 
@@ -136,7 +137,7 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
         yield Finding("incidents", NOTE, f"The guard also recorded: {', '.join(told)}.")
 
 
-def _still_quarantined(incidents: list[Event]) -> list[str]:
+def _still_quarantined(incidents: list[Reading]) -> list[str]:
     cuts: dict[str, Any] = {}
     for event in incidents:
         for cut in event.value.get("cuts") or ():

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...err import InputError
 from .checkpoints import checkpoint_files
 from .incidents import add_incidents, read_incidents
-from .model import Start
-from .reader import LogReader
+from .log_reader import LogReader
+from .series import RankLog
 from .timeline import Timeline, build_timeline
 
 _ICEFALL_LOGS = ("log/log-train*", "log-train*", "log/log-finetune*", "log/log-pretrain*")
@@ -52,7 +52,7 @@ def read_run(paths: Sequence[str]) -> Run:
             f"found no icefall training log in {', '.join(paths)}. Name an exp dir, one of its"
             " log/log-train-* files, or a capture of the console."
         )
-    timeline = build_timeline(reader.starts or [Start()])
+    timeline = build_timeline(reader.starts or [RankLog()])
     add_incidents(timeline, incidents)
     return Run(timeline, logs, checkpoints, reader.thinned)
 

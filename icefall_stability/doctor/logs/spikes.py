@@ -6,9 +6,10 @@ import math
 from collections import Counter
 from statistics import median
 
-from ..wording import count
+from ..terminal import count
 from .crashes import CHECK_DATA
-from .model import NOTE, WARNING, Finding, Point, Series
+from .findings import NOTE, WARNING, Finding
+from .series import BatchLine, Series
 
 _NEIGHBOURS = 5
 _SMALLEST_SPIKE = 1.5  # times the neighbours
@@ -49,7 +50,7 @@ def find_spikes(series: Series, interval: int) -> Finding | None:
     return Finding("spikes", NOTE, message, f"{CHECK_DATA}." if len(spikes) > 4 else "", evidence)
 
 
-def _spikes(points: list[Point]) -> list[Point]:
+def _spikes(points: list[BatchLine]) -> list[BatchLine]:
     """High against both sides, so that neither a steep descent nor a new level counts."""
     logs = [math.log(p.loss or 1.0) for p in points]
     if len(logs) < 2 * _NEIGHBOURS:
@@ -67,7 +68,7 @@ def _spikes(points: list[Point]) -> list[Point]:
     return [points[i] for i in found]
 
 
-def _period(spikes: list[Point], interval: int) -> int | None:
+def _period(spikes: list[BatchLine], interval: int) -> int | None:
     gaps = [b.step - a.step for a, b in zip(spikes, spikes[1:])]
     if len(gaps) < 3:
         return None
