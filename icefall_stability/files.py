@@ -2,28 +2,96 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
 import glob
+import gzip
+import io
+import lzma
 import os
 import shutil
+import sys
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import filetype
+import webencodings
+
+from .err import InputError
+
+LONGEST_LINE = 64_000_000
+"""Characters. A cut of a ten-hour recording with word alignments has about ten million."""
+
+_BLOCK_BYTES = 1 << 16
+# Python's own readers, as the faster ones behind xopen lose the last block of a cut-off file.
+_DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _ABANDONED_AFTER = 3600.0
 """Seconds: a partial file that has not grown for so long was left by a killed process."""
 
 
+class CutOff(InputError):
+    """A file ends early or is damaged. The lines before that point have been read."""
+
+
 def read_text(path: str | Path) -> str:
-    """A text file's content, without its byte order mark.
+    """A file in UTF-8, or in UTF-16 with a byte order mark. Others raise UnicodeDecodeError.
 
     >>> read_text(__file__).splitlines()[2]
     'from __future__ import annotations'
     """
-    data = Path(path).read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")[0]
+
+
+def read_lines(path: str | Path, errors: str = "replace", ignore: str = "") -> Iterator[str]:
+    """The lines of a file of any size, compressed or not, or of ``-`` for standard input.
+
+    Raises InputError at a line over ``LONGEST_LINE``, and CutOff where the file is damaged.
+
+    Args:
+      errors: What becomes of bytes that are not text, as in ``bytes.decode``.
+      ignore: A character to leave out.
+
+    >>> list(read_lines(__file__))[2]
+    'from __future__ import annotations'
+    """
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    number, line, damage = 1, io.StringIO(), None
+    try:
+        for text in webencodings.iter_decode(_blocks(path), "utf-8", errors)[0]:
+            first, *others = newlines.decode(text.replace(ignore, "")).split("\n")
+            line.write(first)
+            if line.tell() > LONGEST_LINE:
+                raise InputError(
+                    f"{path}:{number} is longer than {LONGEST_LINE:,} characters, the limit for a"
+                    " line. Check that this is the right file, with one record on each line."
+                )
+            if others:
+                yield line.getvalue()
+                yield from others[:-1]
+                number, line = number + len(others), io.StringIO()
+                line.write(others[-1])
+    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        damage = CutOff(str(error))
+    if line.tell():
+        yield line.getvalue()
+    if damage:
+        raise damage
+
+
+def _blocks(path: str | Path) -> Iterator[bytes]:
+    with contextlib.ExitStack() as stack:
+        try:
+            raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from None
+        decompress = _DECOMPRESSORS.get(filetype.guess_extension(raw.peek()))
+        stream = stack.enter_context(decompress(raw)) if decompress else raw
+        # read1, because read would lose all that it had gathered when it met the damage.
+        yield from iter(lambda: stream.read1(_BLOCK_BYTES), b"")
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.read_data:
         check_loading(results, args.num_jobs)
     for manifest in (result.manifest for result in results):
-        if manifest.has_blank_lines or manifest.file.encoding != "utf-8":
+        if not manifest.lhotse_opens_it():
             print(
                 f"Note: {manifest.path} has blank lines or is not plain UTF-8, so lhotse will"
                 " refuse it. It reads the copy that --write-clean makes.",

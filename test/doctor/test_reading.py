@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from icefall_stability.cli import main
-from icefall_stability.doctor import files
 from icefall_stability.doctor.logs import log_reader
 from icefall_stability.doctor.logs.inputs import read_run
 
@@ -57,13 +56,8 @@ def test_a_line_cut_off_anywhere_raises_no_alarm(doctor):
         assert (report["status"], kinds(report)) == ("healthy", []), log[end - 40 : end]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_lines_survive_any_block_boundary(tmp_path, monkeypatch, encoding):
-    path = tmp_path / "text"
-    path.write_bytes("a\r\n中文\r\n\r\nbar\rlast".encode(encoding))
-    for size in range(4, 14):
-        monkeypatch.setattr(files, "_BLOCK_BYTES", size)
-        assert "".join(files.TextFile(str(path)).blocks()) == "a\n中文\n\nbar\nlast\n"
+def test_the_hole_that_a_rotation_leaves(doctor):
+    assert doctor("\0" * 100_000 + make_log(steps=500))["status"] == "healthy"
 
 
 def test_a_long_log_is_thinned_and_keeps_its_verdict(doctor, tmp_path, monkeypatch):

@@ -91,8 +91,8 @@ def _check_manifest(
                 message = f"the same ID is in {other}:{ids[cut.id]}"
                 problems.append(Problem(cut.id, "duplicate_id", WARNING, message, path, number))
                 break
-    if manifest.file.damage:
-        message = f"the file is cut short or damaged; later cuts are lost ({manifest.file.damage})"
+    if manifest.damage:
+        message = f"the file is cut short or damaged; later cuts are lost ({manifest.damage})"
         problems.append(Problem(None, "broken_line", ERROR, message, path, number + 1))
     if not result.num_cuts:
         reason = f"line {problems[0].line}: {problems[0].message}" if problems else "it is empty"

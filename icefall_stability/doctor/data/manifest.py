@@ -6,11 +6,12 @@ import gzip
 import json
 import os
 from collections.abc import Container, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import InputError
-from ..files import TextFile
+from ...files import CutOff, atomic_write, read_lines
 
 
 class Speech(NamedTuple):
@@ -39,23 +40,35 @@ class Manifest:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise InputError(f"{path} is not a file; name manifests, such as cuts_train.jsonl.gz.")
         self.path = path
-        self.file = TextFile(path, errors="surrogateescape")
         self.has_blank_lines = False
+        self.damage: str | None = None
+        """Why the file ended early, if it did."""
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each cut's number and JSON. In a JSON array the number is the cut's place."""
-        number, blocks = 0, self.file.blocks()
-        for block in blocks:
-            if number == 0 and block.lstrip().startswith("["):
-                yield from self._array(block + "".join(blocks))
-                return
-            for line in block[:-1].split("\n"):
-                number += 1
+        lines, first = read_lines(self.path, "surrogateescape"), True
+        try:
+            for number, line in enumerate(lines, 1):
                 line = line.strip(" \t\ufeff")  # concatenated files have a BOM in mid-file
-                if line:
-                    yield number, line
-                else:
+                if not line:
                     self.has_blank_lines = True
+                elif first and line.startswith("["):
+                    yield from self._array("\n" * (number - 1) + "\n".join([line, *lines]))
+                else:
+                    first = False
+                    yield number, line
+        except CutOff as error:
+            self.damage = str(error)
+
+    def lhotse_opens_it(self) -> bool:
+        """lhotse takes plain UTF-8 without blank lines, compressed only as the name says."""
+        from lhotse.serialization import open_best
+
+        try:
+            with open_best(self.path) as file:
+                return file.read(1) in "{[ " and not self.has_blank_lines
+        except (OSError, EOFError, ValueError):
+            return False
 
     def _array(self, text: str) -> Iterator[tuple[int, str]]:
         try:
@@ -79,19 +92,15 @@ class Manifest:
     def write_clean(self, dropped: Container[int]) -> None:
         """Copy all lines but those numbered in ``dropped``. It appears whole or not at all."""
         target = self.clean_path
-        partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            with (
-                gzip.open(partial, "wb", 4) if target.suffix == ".gz" else open(partial, "wb") as f
-            ):
-                for number, line in self.lines():
-                    if number not in dropped:
-                        f.write(line.encode(errors="backslashreplace") + b"\n")
-            os.replace(partial, target)
+            with atomic_write(target) as file:
+                packed = target.suffix == ".gz"
+                with gzip.GzipFile("", "wb", 4, file) if packed else nullcontext(file) as out:
+                    for number, line in self.lines():
+                        if number not in dropped:
+                            out.write(line.encode(errors="backslashreplace") + b"\n")
         except OSError as error:
             raise InputError(f"cannot write {target}: {error.strerror}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def parse_cut(line: str) -> CutFacts:

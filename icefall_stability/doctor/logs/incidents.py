@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...err import InputError
-from ..files import TextFile
+from ...err import check_version
 from ..terminal import count
 from .crashes import CHECK_DATA
 from .findings import NOTE, WARNING, Finding
+from .records import log_lines
 from .series import LogLine, Reading
 from .timeline import Timeline
 
@@ -33,8 +33,7 @@ _OTHERS = {
 def read_incidents(path: Path) -> list[Reading]:
     """A line that a kill cut short is passed over."""
     incidents: deque[Reading] = deque(maxlen=_MOST_INCIDENTS)
-    lines = (line for block in TextFile(str(path)).blocks() for line in block[:-1].split("\n"))
-    for number, text in enumerate(lines, 1):
+    for number, text in enumerate(log_lines(str(path)), 1):
         try:
             incident = json.loads(text)
             version, step = int(incident["version"]), int(incident["step"])
@@ -42,11 +41,7 @@ def read_incidents(path: Path) -> list[Reading]:
             said = said.partition("\n")[0]
         except (ValueError, KeyError, TypeError):
             continue
-        if version > _NEWEST_VERSION:
-            raise InputError(
-                f"{path}:{number} has version {version}, and this release reads up to"
-                f" {_NEWEST_VERSION}. Upgrade icefall_stability."
-            )
+        check_version(version, _NEWEST_VERSION, f"{path}:{number}")
         incidents.append(Reading(step, incident, LogLine(str(path), number, said[:500])))
     return list(incidents)
 

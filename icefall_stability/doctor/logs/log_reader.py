@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..files import TextFile
 from . import messages
 from .crashes import VAGUE, crash_kind
-from .records import Record, split_records
+from .records import Record, log_lines, split_records
 from .series import BatchLine, LogLine, RankLog, Reading
 
 _MOST_LINES = 60_000  # kept over all starts and ranks; beyond it they are thinned
@@ -36,7 +35,7 @@ class LogReader:
         self._open: dict[int | None, RankLog] = {}
         self._latest: RankLog | None = None
         self._training = True
-        for record in split_records(TextFile(path, longest_line=1 << 20).blocks()):
+        for record in split_records(log_lines(path)):
             if record.start is not None:
                 self._read_message(record)
             if self._training and (record.start is None or len(record.lines) > 1):

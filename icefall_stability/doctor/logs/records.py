@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+from ...files import CutOff, read_lines
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
 _HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
@@ -15,7 +18,8 @@ _HEADLESS = re.compile(
 )
 _LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
 _RANK = re.compile(r"(?:\[rank|\[default|\()(\d+)(?:\]:|/\d+\) $)")
-_MOST_LINES = 500
+_MOST_LINES = 500  # in a record; the parameters, as JSON, take about 150
+_KEPT_CHARACTERS = 20_000  # of a line; the parameters, on one line, take about 5,000
 
 
 class Record(NamedTuple):
@@ -49,33 +53,38 @@ class Record(NamedTuple):
                 text = ""
 
 
-def split_records(blocks: Iterable[str]) -> Iterator[Record]:
-    r"""Yield the records in blocks of whole lines, less Zipformer's chatter.
+def split_records(lines: Iterable[str]) -> Iterator[Record]:
+    """Yield the records in a log's lines, less Zipformer's chatter.
 
-    >>> text = "[rank1]: 12:00 INFO [train.py:9] Epoch 1, ba\ntch 50\n"
-    >>> [(r.rank, r.joined()[r.start :]) for r in split_records([text])]
+    >>> lines = ["[rank1]: 12:00 INFO [train.py:9] Epoch 1, ba", "tch 50"]
+    >>> [(r.rank, r.joined()[r.start :]) for r in split_records(lines)]
     [(1, 'Epoch 1, batch 50')]
     """
-    number, record = 0, None
-    for block in blocks:
-        if "\x1b" in block or "[0m" in block:
-            block = _COLOUR.sub("", block)
-        for line in block[:-1].split("\n"):
-            number += 1
-            if "INFO [scaling.py:" in line and "=nan" not in line:  # most of a Zipformer log
-                if record:
-                    yield record
-                    record = None
-                continue
-            start, rank = _find_message(line)
-            if record and start is None and len(record.lines) < _MOST_LINES:
-                record.lines.append(line[:20_000])
-                continue
+    record = None
+    for number, line in enumerate(lines, 1):
+        if "\x1b" in line or "[0m" in line:
+            line = _COLOUR.sub("", line[:_KEPT_CHARACTERS])
+        if "INFO [scaling.py:" in line and "=nan" not in line:  # most of a Zipformer log
             if record:
                 yield record
-            record = Record(number, [line[:20_000]], start, rank)
+                record = None
+            continue
+        line = line[:_KEPT_CHARACTERS]
+        start, rank = _find_message(line)
+        if record and start is None and len(record.lines) < _MOST_LINES:
+            record.lines.append(line)
+            continue
+        if record:
+            yield record
+        record = Record(number, [line], start, rank)
     if record:
         yield record
+
+
+def log_lines(path: str) -> Iterator[str]:
+    """As much of a log as can be read, without the NULs that a kill or a rotation leaves."""
+    with suppress(CutOff):
+        yield from read_lines(path, ignore="\0")
 
 
 def _find_message(line: str) -> tuple[int | None, int | None]:
