@@ -15,7 +15,6 @@ import sys
 from pathlib import Path
 
 from ..doctor.logs.diagnosis import Diagnosis, diagnose
-from ..doctor.logs.html_report import as_html
 from ..doctor.logs.inputs import read_run
 from ..doctor.logs.text_report import as_text
 from ..doctor.terminal import show
@@ -44,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_page(diagnosis: Diagnosis, target: Path, source: str) -> None:
+    from ..doctor.logs.html_report import as_html  # matplotlib takes a second to import
+
     try:
         # `doctor --html log/log-train-*` puts a log here.
         if (

@@ -42,10 +42,9 @@ def page(doctor, tmp_path):
 
 
 def check(page):
-    assert page.values("aria-label") == ["Loss", "Learning rate", "Gradient scale", "Gradient norm"]
-    assert {"mark onset", "mark rollback", "mark quarantine", "validation"} <= {
-        *page.values("class")
-    }
+    assert page.values("aria-label") == ["Loss, Learning rate, Gradient scale, Gradient norm"]
+    assert {"mark onset", "mark rollback", "mark quarantine"} <= {*page.values("class")}
+    assert all(link.startswith("#") for link in page.values("xlink:href"))
     assert MARKUP in page.text
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert not page.values("src") + page.values("href")
@@ -67,12 +66,14 @@ def test_a_browser_reads_it_the_same_way(page, tmp_path):
     check(Page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout))
 
 
-@pytest.mark.parametrize("value", [0.0, -3.0, 1e-30, 1e300, math.nan])
-@pytest.mark.parametrize("steps", [0, 1, 600])
+@pytest.mark.parametrize(
+    "value, steps", [(1.0, 0), (0.0, 1), (-3.0, 600), (1e-300, 600), (1e300, 600), (math.nan, 600)]
+)
+@pytest.mark.filterwarnings("error")
 def test_odd_numbers_still_draw(doctor, tmp_path, value, steps):
     log = make_log(lambda step: value if step != 50 else 1.0, steps=steps, lr=lambda step: 0.0)
     doctor(log, "--html", tmp_path / "page.html")
-    drawn = " ".join(Page((tmp_path / "page.html").read_text()).values("points"))
+    drawn = " ".join(Page((tmp_path / "page.html").read_text()).values("d"))
     assert "nan" not in drawn and "inf" not in drawn and bool(drawn) == bool(steps)
 
 

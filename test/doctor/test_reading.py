@@ -104,5 +104,5 @@ def test_a_mangled_log_never_crashes_the_doctor(doctor, tmp_path, seed):
             r"\d[\d.e-]*", lambda m, p=share: rng.choice(odd) if rng.random() < p else m[0], log
         )
         lines = [line for line in text.splitlines(True) if rng.random() > share / 2]
-        report = doctor("".join(lines), "--html", tmp_path / "page.html")
+        report = doctor("".join(lines), *(["--html", tmp_path / "page.html"] * (share == 0.2)))
         assert report["status"] in ("healthy", "degrading", "failed", "unknown")

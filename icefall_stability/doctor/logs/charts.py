@@ -1,123 +1,113 @@
-"""One line chart as SVG. The page's style sheet gives it its colours."""
+"""The run's numbers as one SVG figure. It holds no text from the log."""
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
-from html import escape
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 58, 20, 8, 22
-_COLUMNS = 450
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from .timeline import Timeline
 
-class Curve(NamedTuple):
-    name: str
-    """Its class in the style sheet."""
-    points: Sequence[tuple[int, float]]
+Curve = Sequence[tuple[int, float]]
+_STEP, _VALUE = itemgetter(0), itemgetter(1)
+
+_MOST_POINTS = 900  # in a curve: one for each pixel
+_LARGEST = 1e100  # matplotlib's own arithmetic overflows on far larger values
+_OPENING = 0.2  # of the run: the steep descent and the warm-up, which must not set the axis
+_LOG_AXIS_RATIO = 20
+# Tones that can be read on light and on dark paper.
+_GREY, _BLUE, _RED = "#7a8590", "#2f81d7", "#e0443b"
+_STYLES: dict[str, dict[str, Any]] = {
+    "one batch": {"color": _BLUE, "alpha": 0.3, "linewidth": 0.8},
+    "validation": {"color": "#14a08c", "marker": "o", "markersize": 3},
+    "restart": {"color": _GREY, "linestyle": "--"},
+    "onset": {"color": _RED, "linestyle": "--"},
+    "rollback": {"color": "#9a6be8"},
+    "quarantine": {"color": "#d08a10", "ymax": 0.12, "linewidth": 2.5},
+}
+_THEME: Any = {
+    **dict.fromkeys(["text.color", "axes.edgecolor", "xtick.color", "ytick.color"], _GREY),
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left"},
+    **{"axes.grid": True, "grid.color": _GREY, "grid.alpha": 0.2, "lines.linewidth": 1.2},
+    **{"axes.titleweight": "bold", "font.size": 8, "svg.fonttype": "none", "svg.hashsalt": ""},
+}
 
 
 class Mark(NamedTuple):
     kind: str
     step: int
-    tooltip: str
+    text: str
 
 
-def draw(
-    title: str, curves: Sequence[Curve], marks: Sequence[Mark], steps: tuple[int, int], height: int
-) -> str:
-    """An empty string if there is nothing finite to draw."""
-    finite = [Curve(c.name, [p for p in c.points if abs(p[1]) < 1e300]) for c in curves]
-    if not any(curve.points for curve in finite):
-        return ""
-    first, last = steps[0], max(steps[1], steps[0] + 1)
-    low, high = _range([point for curve in finite for point in curve.points], first, last)
-    # A warm-up begins near zero: only a wide range later on calls for a logarithmic axis.
-    later = [v for curve in finite for s, v in curve.points if s > first + (last - first) / 5]
-    log = low > 0 and high / min(later or [low]) > 20
-    if log:
-        low = max(low, high / 1e8)
-    scale = (lambda value: math.log10(max(value, low))) if log else float
-    floor = height - _BOTTOM
+def draw(timeline: Timeline, marks: Sequence[Mark]) -> dict[str, str]:
+    """The figure's ``svg`` and its ``title``, or nothing if the log has no numbers."""
 
-    def x(step: float) -> float:
-        return round(_LEFT + (step - first) / (last - first) * (_WIDTH - _LEFT - _RIGHT), 1)
+    def column(name: str) -> list[tuple[int, float]]:
+        return [(p.step, getattr(p, name)) for p in timeline.points if getattr(p, name) is not None]
 
-    def y(value: float) -> float:
-        share = (scale(value) - scale(low)) / (scale(high) - scale(low))
-        return round(floor - 4 - min(share, 50.0) * (floor - _TOP - 8), 1)
-
-    parts = []
-    for tick in _log_ticks(low, high) if log else _ticks(low, high, 4):
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:.4g}</text>')
-    for tick in _ticks(first, last, min(9, last - first)):
-        parts.append(
-            f'<text x="{x(tick)}" y="{height - 5}" text-anchor="middle">{tick:,.0f}</text>'
+    validation, scales, norms = (
+        [(reading.step, reading.value) for reading in readings]
+        for readings in (timeline.validations, timeline.small_scales, timeline.norms)
+    )
+    losses = {"one batch": column("loss"), "tot_loss": column("tot_loss"), "validation": validation}
+    charts = {
+        "Loss": losses,
+        "Learning rate": {"": column("lr")},
+        "Gradient scale": {"": sorted(column("scale") + scales, key=_STEP)},
+        "Gradient norm": {"": norms},
+    }
+    charts = {title: curves for title, curves in charts.items() if any(curves.values())}
+    if not charts:
+        return {}
+    heights = [2.4 if title == "Loss" else 1.3 for title in charts]
+    with matplotlib.rc_context(_THEME):
+        figure = Figure(figsize=(10, sum(heights)), layout="constrained")
+        rows = figure.subplots(
+            len(charts), sharex=True, squeeze=False, gridspec_kw={"height_ratios": heights}
         )
-    parts.append(f'<path class="axis" d="M{_LEFT} {floor}H{_WIDTH - _RIGHT}"/>')
-    for curve in finite:
-        points = [(x(step), y(value), step, value) for step, value in _reduce(curve.points)]
-        path = " ".join(f"{px},{py}" for px, py, *_ in points)
-        parts.append(f'<polyline class="{curve.name}" points="{path}"/>')
-        if len(points) <= (120 if curve.name == "validation" else 3):
-            parts += [
-                f'<circle class="{curve.name}" cx="{px}" cy="{py}" r="2.5">'
-                f"<title>{value:.4g} at step {step:,}</title></circle>"
-                for px, py, step, value in points
-            ]
-    not_finite = {round(x(s)) for c in curves for s, value in c.points if not math.isfinite(value)}
-    parts += [f'<path class="nan" d="M{px - 3} {_TOP}l6 6m0-6l-6 6"/>' for px in sorted(not_finite)]
-    for (kind, px), mark in {(m.kind, round(x(m.step))): m for m in marks}.items():
-        top = floor - 14 if kind == "quarantine" else _TOP
-        parts.append(
-            f'<g class="mark {kind}"><title>{escape(mark.tooltip)}</title>'
-            f'<path d="M{px} {top}V{floor}"/><path class="target" d="M{px} {top}V{floor}"/></g>'
-        )
-    label = escape(title) + (", logarithmic" if log else "")
-    opening = f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{label}">'
-    return opening + "".join(parts) + "</svg>"
+        for (axes,), (title, curves) in zip(rows, charts.items()):
+            axes.set_title(title)
+            _plot(axes, curves, marks)
+        handles, labels = rows[0, 0].get_legend_handles_labels()
+        keys = dict(zip(labels, handles))
+        figure.legend(keys.values(), keys, ncol=len(keys) or 1, frameon=False, borderaxespad=0)
+        svg = io.StringIO()
+        no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
+    return {"title": ", ".join(charts), "svg": "<svg" + svg.getvalue().partition("<svg")[2]}
 
 
-def _range(points: list[tuple[int, float]], first: int, last: int) -> tuple[float, float]:
-    """The opening descent may leave the top, so that a later rise of a tenth can be seen."""
-    values = [value for _, value in points]
-    later = [value for step, value in points if step > first + (last - first) / 5] or values
-    low, high = min(values), max(values)
-    if min(later) > 0:
-        most = sorted(values)[int(0.98 * len(values))]
-        high = min(high, max(1.6 * max(later), most if most < 4 * max(later) else 0.0))
-    if high - low <= 1e-9 * abs(high):
-        return low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
-    return low, high
+def _plot(axes: Any, curves: dict[str, list[tuple[int, float]]], marks: Sequence[Mark]) -> None:
+    finite = {name: [p for p in curve if abs(p[1]) < _LARGEST] for name, curve in curves.items()}
+    for name, curve in finite.items():
+        if curve:
+            style = _STYLES.get(name, {"color": _BLUE, "marker": "." if len(curve) < 4 else ""})
+            axes.plot(*zip(*_extremes(curve)), label=name, **style)
+    if bad := [p for curve in curves.values() for p in curve if not math.isfinite(p[1])]:
+        steps, top = [step for step, _ in _extremes(bad)], axes.get_xaxis_transform()
+        axes.plot(steps, [0.96] * len(steps), "x", color=_RED, transform=top, label="NaN or inf")
+    for mark in marks:
+        axes.axvline(mark.step, label=mark.kind, **_STYLES[mark.kind])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    if points := sorted(point for curve in finite.values() for point in curve):
+        values = [value for _, value in points]
+        later = values[int(_OPENING * len(values)) :]
+        low, high = min(values), min(max(values), 2 * max(later))
+        if low > 0 and high > _LOG_AXIS_RATIO * min(later):
+            axes.set_yscale("log")
+        elif 0 < low < high < max(values):  # so that a late rise of a tenth can be seen
+            axes.set_ylim(low - (high - low) / 20, high)
 
 
-def _reduce(points: Sequence[tuple[int, float]]) -> list[tuple[int, float]]:
-    """At most the lowest and the highest point of each column, so that spikes stay."""
-    size = math.ceil(len(points) / _COLUMNS)
-    if size <= 2:
-        return list(points)
-    columns = (points[i : i + size] for i in range(0, len(points), size))
-    return [p for c in columns for p in sorted({min(c, key=_value), max(c, key=_value)})]
-
-
-def _value(point: tuple[int, float]) -> float:
-    return point[1]
-
-
-def _ticks(low: float, high: float, about: int) -> list[float]:
-    """
-    >>> _ticks(0, 12400, 6)
-    [0, 2000, 4000, 6000, 8000, 10000, 12000]
-    """
-    rough = (high - low) / about
-    power = 10 ** math.floor(math.log10(rough))
-    gap = min((m * power for m in (1, 2, 5, 10)), key=lambda g: abs(math.log(g / rough)))
-    return [i * gap for i in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
-    multiples = (1, 3) if high / low < 300 else (1,)
-    ticks = [m * 10.0**p for p in powers for m in multiples if low <= m * 10.0**p <= high]
-    return ticks[:: math.ceil(len(ticks) / 5)]
+def _extremes(curve: Curve) -> Curve:
+    """The lowest and the highest point of each stretch, so that spikes stay."""
+    size = math.ceil(2 * len(curve) / _MOST_POINTS)
+    stretches = (sorted(curve[i : i + size], key=_VALUE) for i in range(0, len(curve), size))
+    return [point for s in stretches for point in sorted({s[0], s[-1]})]
