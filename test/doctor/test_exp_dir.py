@@ -92,6 +92,13 @@ def test_non_finite_weights_fail_a_run_whose_log_looks_well(doctor, exp, dtype, 
     assert report["flags"] == ["--start-epoch", "2"]
 
 
+@pytest.mark.parametrize("value, status", [(-math.inf, "healthy"), (math.nan, "failed")])
+def test_a_mask_may_be_infinite(doctor, exp, value, status):
+    write(exp, 1, make_log(steps=2000))
+    torch.save({"model": {"attention.mask": torch.tensor([0.0, value])}}, exp / "epoch-1.pt")
+    assert doctor(exp)["status"] == status
+
+
 def test_the_weights_narrow_down_when_the_model_died(doctor, exp):
     write(exp, 1, make_log(lambda s: math.nan if s > 125 else 1.0, steps=300, scale=None))
     for step in (100, 120, 140):

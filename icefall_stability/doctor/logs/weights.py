@@ -6,15 +6,15 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.metadata import Opaque, Storage, read_plain
+from ...checkpoint.metadata import Opaque, Storage, may_be_infinite, read_plain
 
 _CHUNK_BYTES = 1 << 24
-# A float is NaN or infinite when all the bits of its exponent are set.
-_EXPONENTS = {
-    "HalfStorage": ("<u2", 0x7C00),
-    "BFloat16Storage": ("<u2", 0x7F80),
-    "FloatStorage": ("<u4", 0x7F80_0000),
-    "DoubleStorage": ("<u8", 0x7FF0_0000_0000_0000),
+# Each type's bits, and those of its infinity. With the sign taken off, a NaN is any larger number.
+_INFINITIES = {
+    "HalfStorage": ("<i2", 0x7C00),
+    "BFloat16Storage": ("<i2", 0x7F80),
+    "FloatStorage": ("<i4", 0x7F80_0000),
+    "DoubleStorage": ("<i8", 0x7FF0_0000_0000_0000),
 }
 
 
@@ -36,23 +36,23 @@ class Weights:
                 f"{part}.{name}": storage
                 for part, state in (parts or {"model": content}).items()
                 for name, value in state.items()
-                if (storage := _storage(value)) and storage.kind in _EXPONENTS
+                if (storage := _storage(value)) and storage.kind in _INFINITIES
             }
         except Exception as error:  # a damaged pickle can raise anything
             raise Unreadable(str(error) or type(error).__name__) from None
 
     def first_non_finite(self) -> str | None:
-        """The name of the first tensor that holds a NaN or an infinity."""
+        """The name of the first tensor that holds a NaN, or an infinity that is no mask's."""
         import numpy as np
 
         try:
             with zipfile.ZipFile(self.path) as archive:
                 for storage, name in {s: n for n, s in self._tensors.items()}.items():
-                    dtype, mask = _EXPONENTS[storage.kind]
-                    exponent = np.array(mask, dtype)
+                    dtype, infinity = _INFINITIES[storage.kind]
+                    largest = infinity if may_be_infinite(name) else infinity - 1
                     with archive.open(storage.entry) as file:
                         while chunk := file.read(_CHUNK_BYTES):
-                            if ((np.frombuffer(chunk, dtype) & exponent) == exponent).any():
+                            if (np.frombuffer(chunk, dtype) & np.iinfo(dtype).max).max() > largest:
                                 return name
         except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise Unreadable(str(error)) from None
