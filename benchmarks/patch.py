@@ -16,9 +16,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from icefall_stability.patch.files import ScriptFile, imported_names, links_to, neighbours
+from icefall_stability.patch.neighbours import imported_names, links_to, neighbours
 from icefall_stability.patch.source import Patched, patch_source
-from icefall_stability.patch.syntax import Unfit
+from icefall_stability.patch.syntax import Refusal
 
 BLOCK, SCALER, SAMPLER, PLAIN = GROUPS = (
     "with a grad-scale block",
@@ -59,18 +59,18 @@ def group_of(code: str) -> str | None:
 def survey(root: Path) -> list[Row]:
     rows = []
     for path in sorted((root / "egs").rglob("*.py")):
-        file = None if path.is_symlink() else ScriptFile.read(path)
-        group = file and group_of(file.code)
-        if not file or not group:
+        code = "" if path.is_symlink() else path.read_text(encoding="utf-8")
+        group = group_of(code)
+        if not group:
             continue
-        start, homes = time.process_time(), [file.path, *links_to(file.path, path)]
+        start, homes = time.process_time(), [path.resolve(), *links_to(path.resolve(), path)]
         try:
             exported = imported_names(homes, neighbours(homes))
-            after, refusal = patch_source(file.code, exported=exported), ""
-        except Unfit as reason:
-            after, refusal = Patched(file.code, {}), str(reason)
+            after, refusal = patch_source(code, exported=exported), ""
+        except Refusal as reason:
+            after, refusal = Patched(code, code.encode(), {}), str(reason)
         name = str(path.relative_to(root / "egs"))
-        rows.append(Row(name, group, file.code, after, refusal, time.process_time() - start))
+        rows.append(Row(name, group, code, after, refusal, time.process_time() - start))
     return rows
 
 

@@ -1,4 +1,4 @@
 """Rewrite an icefall recipe's scripts; the ``patch`` command is the way in.
 
-Patched scripts import :mod:`.runtime`, so nothing is imported here.
+Scripts that release 0.1 patched import :mod:`.runtime`, so nothing is imported here.
 """

@@ -9,23 +9,16 @@ from typing import Any
 import libcst as cst
 
 from .script import Script
-from .syntax import WIDTH, Unfit, statement
+from .syntax import WIDTH, Refusal, statement
 
 PACKAGE = "icefall_stability"
 ERROR_HELPER = "raise_grad_scale_is_too_small_error"
 
-_HOMES = {
-    "Guard": PACKAGE,
-    "GuardConfig": PACKAGE,
-    "StableBucketingSampler": PACKAGE,
-    "check_grad_scale": PACKAGE,
-    ERROR_HELPER: PACKAGE,
-    "guarded_scan": f"{PACKAGE}.patch.runtime",
-    "reduce_metrics": f"{PACKAGE}.patch.runtime",
-}
+_PUBLIC_NAMES = {"Guard", "GuardConfig", "StableBucketingSampler", "check_grad_scale"}
+_PUBLIC_NAMES |= {ERROR_HELPER, "guarded_scan", "reduce_metrics"}
 
 
-def ours(script: Script) -> set[str]:
+def package_names(script: Script) -> set[str]:
     """The names that the script takes from this package, in either form of import."""
     found = set()
     for node in script.nodes:
@@ -43,7 +36,7 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
       exported: Names that other scripts import from this one, and so must stay.
     """
     old, new = _mentions(before), _mentions(after)
-    needed = {name for name in _HOMES if new.count(name) > old.count(name)}
+    needed = {name for name in _PUBLIC_NAMES if new.count(name) > old.count(name)}
     stale = set(old) - set(new) - set(exported)
     header = _header(after)
     for node in header:
@@ -53,27 +46,21 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
             if ERROR_HELPER in bound - stale and _passes_params(after):
                 needed.add(ERROR_HELPER)
                 stale.add(ERROR_HELPER)
-    clash = needed & (_bound(after) - ours(after) - stale)
+    clash = needed & (_bound(after) - package_names(after) - stale)
     if clash:
-        raise Unfit(f"the script has a `{min(clash)}` of its own")
+        raise Refusal(f"the script has a `{min(clash)}` of its own")
 
-    additions = []
-    for home in sorted({_HOMES[name] for name in needed}):
-        wanted = {name for name in needed if _HOMES[name] == home}
-        line = next((s for s in header if getattr(s, "module", "") == home), None)
-        if line is None or any(a.asname or a.name == "*" for a in line.names):
-            additions.append(statement(_import_code(home, wanted)))
-            continue
-        code = _import_code(home, wanted | {alias.name for alias in line.names})
-        after.swap(line, code)
     for node in header:
         if isinstance(node, ast.ImportFrom) and node.module != PACKAGE:
             _prune(after, node, stale)
-    if additions:
+    line = next((s for s in header if getattr(s, "module", "") == PACKAGE), None)
+    if needed and line and not any(alias.asname or alias.name == "*" for alias in line.names):
+        after.rewrite(line, _import_code(needed | {alias.name for alias in line.names}))
+    elif needed:
         if not header:
-            raise Unfit("it has no imports at its top to add ours to")
+            raise Refusal("it has no imports at its top to add ours to")
         body = after.tree.body
-        after.insert_before(body[body.index(header[-1]) + 1], *additions)
+        after.insert_before(body[body.index(header[-1]) + 1], statement(_import_code(needed)))
     return after.edited()
 
 
@@ -113,11 +100,11 @@ def _bound(script: Script) -> set[str]:
     return found
 
 
-def _import_code(home: str, wanted: Collection[str]) -> str:
-    line = f"from {home} import {', '.join(sorted(wanted))}"
+def _import_code(wanted: Collection[str]) -> str:
+    line = f"from {PACKAGE} import {', '.join(sorted(wanted))}"
     if len(line) <= WIDTH:
         return line
-    return f"from {home} import (\n" + "".join(f"    {n},\n" for n in sorted(wanted)) + ")"
+    return f"from {PACKAGE} import (\n" + "".join(f"    {n},\n" for n in sorted(wanted)) + ")"
 
 
 def _prune(script: Script, node: ast.ImportFrom, stale: Collection[str]) -> None:
@@ -127,10 +114,10 @@ def _prune(script: Script, node: ast.ImportFrom, stale: Collection[str]) -> None
     if not kept:
         body = script.tree.body
         script.replace(node)
-        above = script.concrete(node).leading_lines
+        above = script.cst_of(node).leading_lines
         following = body[body.index(node) + 1]
         if above and isinstance(following, (ast.Import, ast.ImportFrom)):
-            line = script.concrete(following)
+            line = script.cst_of(following)
             script.replace(following, line.with_changes(leading_lines=line.leading_lines or above))
         return
 

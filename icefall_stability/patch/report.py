@@ -8,10 +8,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .files import ScriptFile, imported_names, links_to, neighbours, shown
-from .sampler import NEW, OLD, SKIPS_BATCHES
-from .source import LEVELS, Outcome, patch_source
-from .syntax import Unfit
+from .neighbours import imported_names, links_to, neighbours
+from .sampler_level import NEW, OLD, SKIPS_BATCHES
+from .script_file import display_path, replace_script, unified_diff
+from .source import LEVELS, LevelResult, patch_source
+from .syntax import Refusal
 
 _LISTED = 3
 
@@ -21,7 +22,7 @@ class Report:
     path: Path
     status: str = "not edited"
     failed: bool = True
-    levels: dict[str, Outcome] = field(default_factory=dict)
+    levels: dict[str, LevelResult] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     diff: bytes = b""
 
@@ -32,7 +33,7 @@ class Report:
             if outcome.left_out:
                 entries.append(f"{level}: LEFT OUT, as {outcome.left_out}")
             entries += [f"{level}: {note}" for note in outcome.notes]
-        return "\n".join([f"{self.path}: {self.status}", *map(_entry, entries + self.notes)])
+        return "\n".join([f"{self.path}: {self.status}", *map(_bullet, entries + self.notes)])
 
 
 def patch_file(
@@ -45,16 +46,16 @@ def patch_file(
     """
     report = Report(path)
     try:
-        file = ScriptFile.read(path)
-        links = links_to(file.path, path)
-        others = neighbours([file.path, *links])
-        patched = patch_source(file.code, levels, imported_names([file.path, *links], others))
-        changed = patched.code != file.code
+        real, data = path.resolve(), path.read_bytes()
+        links = links_to(real, path)
+        others = neighbours([real, *links])
+        patched = patch_source(data, levels, imported_names([real, *links], others))
+        changed = patched.data != data
         if changed and write:
-            file.write(patched.code)
+            replace_script(real, data, patched.data)
         elif changed:
-            report.diff = file.diff(patched.code)
-    except (Unfit, OSError) as error:
+            report.diff = unified_diff(real, data, patched.data)
+    except (Refusal, OSError) as error:
         report.status = f"not edited: {error}"
         return report
 
@@ -63,11 +64,11 @@ def patch_file(
     if changed:
         report.status, report.failed = "edited" if write else "would be edited", False
         others = {p: code for p, code in others.items() if p.resolve() not in together_with}
-        report.notes = _sharing(path, file.path, links) + _reminders(report, patched.code, others)
+        report.notes = _link_notes(path, real, links) + _sampler_notes(report, patched.code, others)
     elif any(outcome.present for outcome in outcomes):
         report.status, report.failed = "already patched", False
     elif not any(outcome.left_out or outcome.notes for outcome in outcomes):
-        rest = patch_source(file.code, set(LEVELS) - set(levels)).levels.values()
+        rest = patch_source(data, set(LEVELS) - set(levels)).levels.values()
         if any(outcome.done or outcome.present for outcome in rest):
             report.status, report.failed = "nothing to do at the levels asked for", False
         else:
@@ -75,18 +76,20 @@ def patch_file(
     return report
 
 
-def _sharing(given: Path, real: Path, links: list[Path]) -> list[str]:
+def _link_notes(given: Path, real: Path, links: list[Path]) -> list[str]:
     rest = [link for link in links if link != given.parent.resolve() / given.name]
-    said = [f"This is a symlink: the edit goes to {shown(real)}."] if given.is_symlink() else []
+    said = (
+        [f"This is a symlink: the edit goes to {display_path(real)}."] if given.is_symlink() else []
+    )
     if rest:
         count = f"{len(rest)} other recipe" + ("s share" if len(rest) > 1 else " shares")
-        said.append(f"{count} that file through a symlink: {_some(rest)}.")
+        said.append(f"{count} that file through a symlink: {_first_folders(rest)}.")
     if given.is_symlink():
         said.append("To change one recipe only, first replace its symlink with a copy.")
     return [" ".join(said)] if said else []
 
 
-def _reminders(report: Report, code: str, others: dict[Path, str]) -> list[str]:
+def _sampler_notes(report: Report, code: str, others: dict[Path, str]) -> list[str]:
     """The sampler level has a half in the data module and a half in the training scripts."""
     if "sampler" not in report.levels:
         return []
@@ -100,7 +103,7 @@ def _reminders(report: Report, code: str, others: dict[Path, str]) -> list[str]:
         advice = (
             f"Left to do: with --start-batch, {len(skipping)} of the scripts that use this file"
             " would skip batches that the new sampler has left out already. Run\n"
-            f"    icefall-stability patch --levels sampler {_words(skipping)}"
+            f"    icefall-stability patch --levels sampler {_shell_words(skipping)}"
         )
         return [advice] if skipping else []
     modules = [
@@ -113,21 +116,21 @@ def _reminders(report: Report, code: str, others: dict[Path, str]) -> list[str]:
     ]
     advice = (
         "The sampler is built in another file. For batches without tails and an exact"
-        f" --start-batch, run\n    icefall-stability patch {_words(modules)}"
+        f" --start-batch, run\n    icefall-stability patch {_shell_words(modules)}"
     )
     return [advice] if modules else []
 
 
-def _words(paths: list[Path]) -> str:
-    return shlex.join(map(shown, paths))
+def _shell_words(paths: list[Path]) -> str:
+    return shlex.join(map(display_path, paths))
 
 
-def _some(paths: list[Path]) -> str:
+def _first_folders(paths: list[Path]) -> str:
     folders = ["/".join(path.parent.parts[-3:]) for path in paths[:_LISTED]]
     return ", ".join(folders) + (f" and {len(paths) - _LISTED} more" if paths[_LISTED:] else "")
 
 
-def _entry(entry: str) -> str:
+def _bullet(entry: str) -> str:
     first, _, rest = entry.partition("\n")
     head = textwrap.fill(
         first,

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import libcst as cst
 
-from .syntax import Unfit, quote, text
+from .syntax import Refusal, quote, text
 
 _Edit = Callable[[Any], Any]
 _STATEMENTS = (cst.BaseSmallStatement, cst.BaseCompoundStatement)
@@ -35,14 +35,14 @@ class Script:
         self.functions = [node for node in self.nodes if isinstance(node, ast.FunctionDef)]
         statements = [node for node in self.nodes if isinstance(node, ast.stmt)]
         statements.sort(key=lambda node: (node.lineno, node.col_offset))
-        self._twins = dict(zip(statements, _statements(module)))
+        self._cst_nodes = dict(zip(statements, _statements(module)))
         self.discard_edits()
 
     def discard_edits(self) -> None:
         self._edits: dict[Any, list[_Edit]] = defaultdict(list)
         self._before: dict[Any, list[Any]] = defaultdict(list)
         self._instead: dict[Any, list[Any]] = {}
-        self._sought: set[tuple[ast.stmt, str]] = set()
+        self._edited_expressions: set[tuple[ast.stmt, str]] = set()
 
     def edited(self) -> Script:
         """A new script with the collected edits; this one, if there are none."""
@@ -72,43 +72,43 @@ class Script:
         found = [s for s in self.tree.body if isinstance(s, ast.FunctionDef) and s.name == name]
         return found[0] if len(found) == 1 else None
 
-    def concrete(self, statement: ast.stmt) -> Any:
+    def cst_of(self, statement: ast.stmt) -> Any:
         """The libcst node; for a simple statement, its whole line."""
-        node, line = self._twins[statement]
+        node, line = self._cst_nodes[statement]
         if line is None:
             return node
         if not isinstance(line, cst.SimpleStatementLine) or len(line.body) > 1:
-            raise Unfit(f"{quote(statement)} shares its line with another statement")
+            raise Refusal(f"{quote(statement)} shares its line with another statement")
         return line
 
     def replace(self, statement: ast.stmt, *new: Any) -> None:
         """Put libcst statements in its place; with none, remove it."""
-        self._instead[self.concrete(statement)] = list(new)
+        self._instead[self.cst_of(statement)] = list(new)
 
     def insert_before(self, statement: ast.stmt, *new: Any) -> None:
-        self._before[self.concrete(statement)].extend(new)
+        self._before[self.cst_of(statement)].extend(new)
 
     def edit(self, node: ast.AST, change: _Edit) -> None:
         """Pass the libcst form of a statement, a call or an operation through ``change``."""
         if isinstance(node, ast.stmt):
-            self._edits[self._twins[node][0]].append(change)
+            self._edits[self._cst_nodes[node][0]].append(change)
             return
         kind, wanted = _EXPRESSIONS[type(node)], text(node)
         home = self.enclosing(node, ast.stmt)
-        if (home, wanted) in self._sought:  # one edit covers all like expressions of a statement
-            return
-        self._sought.add((home, wanted))
+        if (home, wanted) in self._edited_expressions:
+            return  # one edit covers all like expressions of a statement
+        self._edited_expressions.add((home, wanted))
 
         def visit(part: Any) -> Any:
             if isinstance(part, cst.BaseSuite):
                 return part
-            if isinstance(part, kind) and self._normal(part) == wanted:
+            if isinstance(part, kind) and self._normal_form(part) == wanted:
                 return change(part)
             return _map_fields(part, visit)
 
         self.edit(home, visit)
 
-    def swap(self, node: ast.AST, code: str) -> None:
+    def rewrite(self, node: ast.AST, code: str) -> None:
         """Put other code in place of an expression or a simple statement."""
         line: Any = cst.parse_statement(code)
         new = line.body[0] if isinstance(node, ast.stmt) else line.body[0].value
@@ -126,10 +126,10 @@ class Script:
                     visit(child)
 
         for statement in statements:
-            visit(self.concrete(statement))
+            visit(self.cst_of(statement))
         return found
 
-    def _normal(self, expression: Any) -> str:
+    def _normal_form(self, expression: Any) -> str:
         return text(ast.parse(f"({self.module.code_for_node(expression)})", mode="eval"))
 
     def _rebuild(self, node: Any) -> Any:

@@ -10,22 +10,23 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
-from . import guard, helpers, sampler
+from . import guard_level, helpers_level, sampler_level
 from .imports import update_imports
-from .result import Attempt
+from .level_edit import LevelEdit
 from .script import Script
-from .syntax import Unfit
+from .syntax import Refusal
 
 _LEVELS = {
-    "helpers": (helpers.add_helpers, helpers.BY_HAND),
-    "sampler": (sampler.add_sampler, sampler.BY_HAND),
-    "guard": (guard.add_guard, guard.BY_HAND),
+    "helpers": (helpers_level.add_helpers, helpers_level.BY_HAND),
+    "sampler": (sampler_level.add_sampler, sampler_level.BY_HAND),
+    "guard": (guard_level.add_guard, guard_level.BY_HAND),
 }
 LEVELS = tuple(_LEVELS)
+_SAVE = "save it as UTF-8"
 
 
 @dataclass
-class Outcome:
+class LevelResult:
     """What became of one level."""
 
     done: list[str] = field(default_factory=list)
@@ -38,11 +39,13 @@ class Outcome:
 @dataclass
 class Patched:
     code: str
-    levels: dict[str, Outcome]
+    data: bytes
+    """The code in the script's own encoding."""
+    levels: dict[str, LevelResult]
 
 
 def patch_source(
-    code: str, levels: Collection[str] = LEVELS, exported: Collection[str] = ()
+    source: str | bytes, levels: Collection[str] = LEVELS, exported: Collection[str] = ()
 ) -> Patched:
     """Edit a script.
 
@@ -50,29 +53,36 @@ def patch_source(
       exported: Names that other scripts import from this one.
 
     Raises:
-      Unfit: The text is not Python that can be edited without changing anything else.
+      Refusal: The text is not Python that can be edited without changing anything else.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the script's own invalid escapes are not our business
-        script, outcomes = _parse(code), {}
-        undefined = undefined_names(code)
+        script, outcomes = _parse(source), {}
+        undefined = undefined_names(script.code)
         for level in (level for level in LEVELS if level in levels):
             add, by_hand = _LEVELS[level]
-            attempt = Attempt(script, exported)
+            edit = LevelEdit(script, exported)
             try:
-                add(attempt)
-                attempt.commit()
-                if attempt.script is not script:
-                    edited = update_imports(script, attempt.script, exported)
+                add(edit)
+                edit.commit()
+                if edit.script is not script:
+                    edited = update_imports(script, edit.script, exported)
                     _verify(edited.code, undefined)
                     script = edited
-            except (Unfit, SyntaxError, cst.CSTValidationError, cst.ParserSyntaxError) as error:
+            except (
+                Refusal,
+                SyntaxError,
+                cst.CSTValidationError,
+                cst.ParserSyntaxError,
+            ) as error:
                 script.discard_edits()
-                why = error if isinstance(error, Unfit) else f"the edit would be invalid ({error})"
-                outcomes[level] = Outcome(left_out=f"{why}.\n{by_hand}")
+                why = (
+                    error if isinstance(error, Refusal) else f"the edit would be invalid ({error})"
+                )
+                outcomes[level] = LevelResult(left_out=f"{why}.\n{by_hand}")
             else:
-                outcomes[level] = Outcome(attempt.done, attempt.present, attempt.notes)
-    return Patched(script.code, outcomes)
+                outcomes[level] = LevelResult(edit.done, edit.present, edit.notes)
+    return Patched(script.code, script.module.bytes, outcomes)
 
 
 def undefined_names(code: str) -> set[str]:
@@ -87,23 +97,22 @@ def undefined_names(code: str) -> set[str]:
     return read - bound - set(dir(builtins))
 
 
-def _parse(code: str) -> Script:
+def _parse(source: str | bytes) -> Script:
     try:
-        compile(code, "script", "exec", dont_inherit=True)
-        module = cst.parse_module(code)
+        compile(source, "script", "exec", dont_inherit=True)
+        module = cst.parse_module(source)
     except SyntaxError as error:
-        where = f"line {error.lineno}" if error.lineno else "it"
-        raise Unfit(f"{where} is not valid Python ({error.msg}); mend it first") from None
+        where, fix = (f"line {error.lineno}", "mend it") if error.lineno else ("it", _SAVE)
+        raise Refusal(f"{where} is not valid Python ({error.msg}); {fix}") from None
     except (ValueError, cst.ParserSyntaxError) as error:
-        raise Unfit(f"it cannot be read as Python ({error})") from None
-    script = Script(module)
-    if script.code != code:
-        raise Unfit("its unusual line ends or spaces would not survive; run black on it first")
-    return script
+        raise Refusal(f"it cannot be read as Python ({error}); {_SAVE}") from None
+    if source != (module.code if isinstance(source, str) else module.bytes):
+        raise Refusal("its unusual line ends or spaces would not survive; run black on it first")
+    return Script(module)
 
 
 def _verify(code: str, undefined_before: set[str]) -> None:
     compile(code, "script", "exec", dont_inherit=True)
     missing = undefined_names(code) - undefined_before
     if missing:
-        raise Unfit(f"the edit would leave `{min(missing)}` undefined")
+        raise Refusal(f"the edit would leave `{min(missing)}` undefined")

@@ -13,7 +13,7 @@ BLANK = cst.EmptyLine(indent=False)
 JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom)
 
 
-class Unfit(Exception):
+class Refusal(Exception):
     """The script does something that an edit could not carry over. The message says what."""
 
 
@@ -101,13 +101,13 @@ def call_code(head: str, arguments: Sequence[str], column: int) -> str:
     return f"{head}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
 
 
-def gap(node: Any) -> list[cst.EmptyLine]:
+def blank_lines(node: Any) -> list[cst.EmptyLine]:
     """The blank lines above a libcst statement and its comments."""
     lines = list(node.leading_lines)
     return lines[: next((i for i, line in enumerate(lines) if line.comment), len(lines))]
 
 
-def inserted(items: Sequence[Any], index: int, new: Any, opening: Any) -> list[Any]:
+def with_item(items: Sequence[Any], index: int, new: Any, opening: Any) -> list[Any]:
     """Add an argument or a parameter to a list, on a line of its own if the others have one.
 
     Args:
@@ -148,5 +148,5 @@ def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
     """The call with one more keyword argument."""
     tight = cst.SimpleWhitespace("")
     new = cst.Arg(cst.parse_expression(value), cst.Name(name), cst.AssignEqual(tight, tight))
-    arguments = inserted(call.args, len(call.args), new, call.whitespace_before_args)
+    arguments = with_item(call.args, len(call.args), new, call.whitespace_before_args)
     return call.with_changes(args=arguments)

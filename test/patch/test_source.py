@@ -7,7 +7,7 @@ import tokenize
 
 import pytest
 
-from icefall_stability.patch.sampler import ARGUMENTS
+from icefall_stability.patch.sampler_level import ARGUMENTS
 from icefall_stability.patch.source import LEVELS, patch_source, undefined_names
 
 from .toy import DATAMODULE, TRAIN, varied

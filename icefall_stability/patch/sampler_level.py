@@ -8,11 +8,11 @@ from typing import Any
 
 import libcst as cst
 
-from .imports import ours
-from .result import Attempt
+from .imports import package_names
+from .level_edit import LevelEdit
+from .running_totals import protect_divisions
 from .script import Script
-from .syntax import Unfit, assigned, callee, names, quote, statement, text
-from .totals import protect_divisions
+from .syntax import Refusal, assigned, callee, names, quote, statement, text
 
 OLD, NEW = "DynamicBucketingSampler", "StableBucketingSampler"
 SKIPS_BATCHES = re.compile(r"params\.get\(['\"]cur_batch_idx['\"], 0\)")
@@ -39,10 +39,10 @@ Where the training sampler is built:
     train_sampler = {NEW}(cuts_train, max_duration=..., ...)"""
 
 
-def add_sampler(attempt: Attempt) -> None:
+def add_sampler(edit: LevelEdit) -> None:
     """Swap the class in a data module; in a training script, make resuming agree with it."""
-    script = attempt.script
-    attempt.present = NEW in ours(script)
+    script = edit.script
+    edit.present = NEW in package_names(script)
     spellings = {OLD} | {
         node.asname for node in script.nodes if isinstance(node, ast.alias) and node.name == OLD
     }
@@ -52,12 +52,12 @@ def add_sampler(attempt: Attempt) -> None:
         _check(script, call)
         script.edit(call, lambda old: old.with_changes(func=cst.Name(NEW)))
         _rename_in_log(script, call)
-        attempt.did(f"{NEW} for training; validation and test keep their samplers")
-    if not (training or attempt.present) and _builds_train_loader(script):
-        raise Unfit(f"it builds no {OLD} for training")
-    _stop_skipping(attempt)
-    attempt.commit()
-    _allow_empty_epoch(attempt)
+        edit.record(f"{NEW} for training; validation and test keep their samplers")
+    if not (training or edit.present) and _builds_train_loader(script):
+        raise Refusal(f"it builds no {OLD} for training")
+    _stop_skipping(edit)
+    edit.commit()
+    _allow_empty_epoch(edit)
 
 
 def _builds_train_loader(script: Script) -> bool:
@@ -82,15 +82,15 @@ def _for_training(script: Script, call: ast.Call) -> bool:
 
 def _check(script: Script, call: ast.Call) -> None:
     if len(call.args) != 1 or isinstance(call.args[0], ast.Starred):
-        raise Unfit(f"{NEW} takes one CutSet, and {quote(call)} may pass several")
+        raise Refusal(f"{NEW} takes one CutSet, and {quote(call)} may pass several")
     for keyword in call.keywords:
         if keyword.arg not in ARGUMENTS:
-            raise Unfit(f"{NEW} may not take `{text(keyword)}`")
+            raise Refusal(f"{NEW} may not take `{text(keyword)}`")
     if "max_duration" not in {keyword.arg for keyword in call.keywords}:
-        raise Unfit(f"{quote(call)} sets no max_duration")
+        raise Refusal(f"{quote(call)} sets no max_duration")
     for node in script.nodes:
         if callee(node) == "isinstance" and OLD in text(node):
-            raise Unfit(f"{quote(node)} would change its answer")
+            raise Refusal(f"{quote(node)} would change its answer")
 
 
 def _rename_in_log(script: Script, call: ast.Call) -> None:
@@ -111,10 +111,10 @@ def _restores_sampler(script: Script) -> bool:
     )
 
 
-def _stop_skipping(attempt: Attempt) -> None:
+def _stop_skipping(edit: LevelEdit) -> None:
     """Some loops skip the batches before a checkpoint, which our sampler has left out already."""
-    script = attempt.script
-    if attempt.present or not _restores_sampler(script):
+    script = edit.script
+    if edit.present or not _restores_sampler(script):
         return
     node: Any
     for node in script.nodes:
@@ -123,25 +123,25 @@ def _stop_skipping(attempt: Attempt) -> None:
         function = script.enclosing(node, ast.FunctionDef)
         siblings = script.block(node)
         if function is None or node is siblings[-1] or "train_dl" not in names(function):
-            raise Unfit(f"{quote(node)} would skip batches that {NEW} has left out already")
+            raise Refusal(f"{quote(node)} would skip batches that {NEW} has left out already")
         code = (
             f"if isinstance(train_dl.sampler, {NEW}):\n"
             f"    {assigned(node)} = 0  # this sampler resumes at the right batch by itself"
         )
         following = siblings[siblings.index(node) + 1]
         script.insert_before(following, statement(code))
-        attempt.did(f"no second skip of batches when {NEW} resumes")
+        edit.record(f"no second skip of batches when {NEW} resumes")
 
 
-def _allow_empty_epoch(attempt: Attempt) -> None:
+def _allow_empty_epoch(edit: LevelEdit) -> None:
     """Resuming from a checkpoint at an epoch's last batch leaves that epoch nothing to do."""
-    script = attempt.script
+    script = edit.script
     if not _restores_sampler(script):
         return
     for function in script.functions:
         if "train_dl" in names(function) and protect_divisions(script, function):
-            attempt.did("an epoch with no batches left after a resume ends cleanly")
-    attempt.present |= any(
+            edit.record("an epoch with no batches left after a resume ends cleanly")
+    edit.present |= any(
         re.fullmatch(r".* / (.*) if \1 else float\('inf'\)", text(node))
         for node in script.nodes
         if isinstance(node, ast.IfExp)

@@ -10,7 +10,7 @@ from typing import Any
 import libcst as cst
 
 from .script import Script
-from .syntax import Unfit, assigned, callee, find, names, quote, statement, text
+from .syntax import Refusal, assigned, callee, find, names, quote, statement, text
 
 _COLLECTIVES = re.compile(r"all_reduce|all_gather\w*|broadcast|barrier|reduce_scatter\w*")
 
@@ -36,21 +36,21 @@ class Forward:
 
 
 def read_forward(script: Script, node: Any, loop: Any) -> Forward:
-    """Raises :class:`Unfit` unless the loss is a function of the bare model and the batch."""
+    """Raises :class:`Refusal` unless the loss is a function of the bare model and the batch."""
     inner = node.body[0] if isinstance(node, ast.With) and len(node.body) == 1 else node
     if not (isinstance(inner, ast.Assign) and isinstance(inner.value, ast.Call)):
-        raise Unfit(f"its forward pass, at {quote(node)}, is not one call such as compute_loss()")
+        raise Refusal(f"its forward pass, at {quote(node)}, is not one call such as compute_loss()")
     results = [text(name) for name in getattr(inner.targets[0], "elts", inner.targets)]
     if len(inner.targets) > 1 or len(results) > 2 or not all(map(str.isidentifier, results)):
-        raise Unfit(f"{quote(inner)} gives more than a loss and its info")
+        raise Refusal(f"{quote(inner)} gives more than a loss and its info")
     if any(item.optional_vars for item in getattr(node, "items", ())):
-        raise Unfit(f"{quote(node)} binds a name")
+        raise Refusal(f"{quote(node)} binds a name")
     batch, model = _batch(loop), _model(inner.value)
     if batch not in names(inner.value):
-        raise Unfit(f"{quote(inner.value)} is not given the batch")
+        raise Refusal(f"{quote(inner.value)} is not given the batch")
     derived = _derived(loop, batch, node) & names(node, context=ast.Load)
     if derived:
-        raise Unfit(f"its loss needs `{min(derived)}`, which would not follow a split batch")
+        raise Refusal(f"its loss needs `{min(derived)}`, which would not follow a split batch")
     _check_local(script, inner.value)
     return Forward(node, inner, model, batch, results[0], "".join(results[1:]))
 
@@ -59,12 +59,12 @@ def loss_function(
     script: Script, forward: Forward, name: str, keep_context: bool, above: list[cst.EmptyLine]
 ) -> cst.FunctionDef:
     """``def loss_fn(model, batch): return compute_loss(...)``, with the call as it was typed."""
-    line = script.concrete(forward.assignment)
+    line = script.cst_of(forward.assignment)
     body = line.with_changes(body=[cst.Return(line.body[0].value)])
     if forward.statement is forward.assignment:
         body = body.with_changes(leading_lines=[])
     elif keep_context:
-        context = script.concrete(forward.statement)
+        context = script.cst_of(forward.statement)
         body = context.with_changes(leading_lines=[], body=context.body.with_changes(body=[body]))
     header = statement(f"def {name}({forward.model}, {forward.batch}): ...", above)
     return header.with_changes(body=cst.IndentedBlock([body]))
@@ -89,7 +89,7 @@ def _batch(loop: Any) -> str:
         drawn = {assigned(s) for s in find(loop, ast.Assign) if callee(s.value) == "next"}
         if len(drawn) == 1:
             return drawn.pop()
-    raise Unfit(f"{quote(loop)} does not hold its batch in one variable")
+    raise Refusal(f"{quote(loop)} does not hold its batch in one variable")
 
 
 def _model(call: ast.Call) -> str:
@@ -98,7 +98,7 @@ def _model(call: ast.Call) -> str:
             return keyword.value.id
     if "model" in names(call):
         return "model"
-    raise Unfit(f"{quote(call)} is not given `model`")
+    raise Refusal(f"{quote(call)} is not given `model`")
 
 
 def _derived(loop: Any, batch: str, forward: ast.stmt) -> set[str]:
@@ -116,10 +116,10 @@ def _check_local(script: Script, call: ast.Call) -> None:
     definition = script.function(callee(call))
     for node in ast.walk(definition or call):
         if _COLLECTIVES.fullmatch(callee(node)):
-            raise Unfit(f"its loss calls {quote(node)}, but a rank must be able to retry alone")
+            raise Refusal(f"its loss calls {quote(node)}, but a rank must be able to retry alone")
         if isinstance(node, ast.Attribute) and text(node) == "model.module":
             tests = [text(up.test) for up in script.ancestors(node) if hasattr(up, "test")]
             if not any("isinstance(model" in test or "hasattr(model" in test for test in tests):
-                raise Unfit("its loss reads `model.module`, but the guard passes the bare model")
+                raise Refusal("its loss reads `model.module`, but the guard passes the bare model")
     if any(callee(node) == "convert_sync_batchnorm" for node in script.nodes):
-        raise Unfit("it uses SyncBatchNorm, but a rank must be able to retry alone")
+        raise Refusal("it uses SyncBatchNorm, but a rank must be able to retry alone")

@@ -8,41 +8,41 @@ from typing import Any
 
 import libcst as cst
 
-from .result import Attempt
+from .level_edit import LevelEdit
 from .script import Script
-from .step import Step
 from .syntax import (
     BLANK,
-    Unfit,
+    Refusal,
     assigned,
+    blank_lines,
     call_code,
     callee,
     find,
-    gap,
-    inserted,
     names,
     parameters,
     quote,
     statement,
     text,
     variables,
+    with_item,
     with_keyword,
 )
+from .training_step import TrainingStep
 
 
-def callers(attempt: Attempt, function: ast.FunctionDef) -> list[ast.Call]:
+def callers(edit: LevelEdit, function: ast.FunctionDef) -> list[ast.Call]:
     """Every call of a function whose signature is about to change."""
-    script = attempt.script
-    if function.name in attempt.exported:
-        raise Unfit(f"another script imports {function.name}(), and would not pass it a guard")
+    script = edit.script
+    if function.name in edit.exported:
+        raise Refusal(f"another script imports {function.name}(), and would not pass it a guard")
     mentions = [n for n in script.nodes if isinstance(n, ast.Name) and n.id == function.name]
     found = [script.parent(name) for name in mentions]
     plain = all(getattr(call, "func", None) is name for call, name in zip(found, mentions))
     if not (found and plain) or function not in script.tree.body or function.decorator_list:
-        raise Unfit(f"{function.name}() is not simply called from this script")
+        raise Refusal(f"{function.name}() is not simply called from this script")
     for call in found:
         if find(call, ast.Starred) or any(keyword.arg is None for keyword in call.keywords):
-            raise Unfit(f"{quote(call)} unpacks its arguments")
+            raise Refusal(f"{quote(call)} unpacks its arguments")
     return found
 
 
@@ -56,13 +56,15 @@ def pass_down(script: Script, function: ast.FunctionDef, calls: list[ast.Call], 
     def add(old: cst.FunctionDef) -> cst.FunctionDef:
         given, opening = old.params, old.whitespace_before_params
         if by_position and (index < len(given.params) or not _has_stars(function)):
-            given = given.with_changes(params=inserted(given.params, index, new, opening))
+            given = given.with_changes(params=with_item(given.params, index, new, opening))
         elif given.kwonly_params:
-            given = given.with_changes(kwonly_params=inserted(given.kwonly_params, 0, new, opening))
+            given = given.with_changes(
+                kwonly_params=with_item(given.kwonly_params, 0, new, opening)
+            )
         elif _has_stars(function):
-            raise Unfit(f"{function.name}() takes * or ** arguments")
+            raise Refusal(f"{function.name}() takes * or ** arguments")
         else:  # callers fill optional parameters by position, so ours comes after a star
-            *before, last = inserted(given.params, len(given.params), new, opening)
+            *before, last = with_item(given.params, len(given.params), new, opening)
             star = cst.ParamStar(cst.Comma(whitespace_after=cst.SimpleWhitespace(" ")))
             given = given.with_changes(params=before, star_arg=star, kwonly_params=[last])
         return old.with_changes(params=given)
@@ -76,21 +78,21 @@ def _has_stars(function: ast.FunctionDef) -> bool:
     return bool(function.args.vararg or function.args.kwarg or function.args.kwonlyargs)
 
 
-class Setup:
+class GuardSetup:
     """The function that makes the optimizer, and the statement there that starts training."""
 
-    def __init__(self, attempt: Attempt, step: Step) -> None:
-        script = self._script = attempt.script
+    def __init__(self, edit: LevelEdit, step: TrainingStep) -> None:
+        script = self._script = edit.script
         self._step = step
         self.function, self.calls = step.function, []
         self._given = {name: name for name in variables(step.function)}
         inner = step.loop
         if step.optimizer in parameters(step.function):
-            self.calls = callers(attempt, step.function)
+            self.calls = callers(edit, step.function)
             inner = self.calls[0]
             self.function = script.enclosing(inner, ast.FunctionDef)
             if len(self.calls) > 1 or self.function is None:
-                raise Unfit(f"{step.function.name}() is not called once, from a function")
+                raise Refusal(f"{step.function.name}() is not called once, from a function")
             given = dict(zip(parameters(step.function), inner.args))
             given.update({keyword.arg or "": keyword.value for keyword in inner.keywords})
             self._given = {name: text(value) for name, value in given.items()}
@@ -101,14 +103,14 @@ class Setup:
         if step.optimizer not in self._given or (
             self._given[step.optimizer] not in names(self.function, context=ast.Store)
         ):
-            raise Unfit(f"{self.function.name}() does not make the optimizer itself")
+            raise Refusal(f"{self.function.name}() does not make the optimizer itself")
 
-    def outer(self, name: str) -> str:
+    def outer_name(self, name: str) -> str:
         """What a variable of the training loop is called here. It must last for the whole run."""
         value = self._given.get(name, "")
         rebound = bool(self.calls) and name in names(self._step.function, context=ast.Store)
         if not value.isidentifier() or rebound or value in names(self.start, context=ast.Store):
-            raise Unfit(f"`{name}` is not one object that is made before the first epoch")
+            raise Refusal(f"`{name}` is not one object that is made before the first epoch")
         return value
 
     def translate(self, expression: ast.expr) -> str:
@@ -116,41 +118,41 @@ class Setup:
         moved = copy.deepcopy(expression)
         for name in find(moved, ast.Name):
             if name.id in variables(self._step.function):
-                name.id = self.outer(name.id)
+                name.id = self.outer_name(name.id)
         during = find(self.start, ast.Attribute)
         during += find(self._step.function, ast.Attribute) if self.calls else []
         for read in find(moved, ast.Attribute):
             for node in during:
                 if isinstance(node.ctx, ast.Store) and node.attr == read.attr:
-                    raise Unfit(f"{quote(read)} changes during the run")
+                    raise Refusal(f"{quote(read)} changes during the run")
         return text(moved).replace("'", '"') if '"' not in text(moved) else text(moved)
 
-    def build(self, attempt: Attempt, name: str, amp_dtype: str) -> None:
+    def build(self, edit: LevelEdit, name: str, amp_dtype: str) -> None:
         """Insert ``guard = Guard(...)`` and ``guard.resume(...)`` before the epochs."""
         step, script = self._step, self._script
         self._check_schedule()
         if not any(getattr(node, "attr", "") == "exp_dir" for node in script.nodes):
-            raise Unfit("it has no `params.exp_dir` for the guard's snapshots")
-        params = self.outer("params")
-        arguments = [self.outer(step.forward.model), self.outer(step.optimizer)]
+            raise Refusal("it has no `params.exp_dir` for the guard's snapshots")
+        params = self.outer_name("params")
+        arguments = [self.outer_name(step.forward.model), self.outer_name(step.optimizer)]
         if step.scheduler:
-            arguments.append(self.outer(step.scheduler))
+            arguments.append(self.outer_name(step.scheduler))
         if step.scaler:
-            arguments.append(("" if step.scheduler else "scaler=") + self.outer(step.scaler))
+            arguments.append(("" if step.scheduler else "scaler=") + self.outer_name(step.scaler))
         arguments += [f"exp_dir={params}.exp_dir", f"params={params}"]
         if self._given.get("model_avg", "None") != "None":
-            arguments.append(f"model_avg={self.outer('model_avg')}")
+            arguments.append(f"model_avg={self.outer_name('model_avg')}")
         if amp_dtype:
             arguments.append(f"amp_dtype={amp_dtype}")
         if step.clip_norm is not None:
             arguments.append(f"config=GuardConfig(clip_norm={self.translate(step.clip_norm)})")
         code = call_code(f"{name} = Guard", arguments, self.start.col_offset)
-        new = [statement(code, gap(script.concrete(self.start)) or [BLANK])]
+        new = [statement(code, blank_lines(script.cst_of(self.start)) or [BLANK])]
         checkpoint = self._checkpoint()
         if checkpoint:
             new.append(statement(f"{name}.resume({checkpoint})"))
         elif "load_checkpoint" in script.code or "torch.load" in script.code:
-            attempt.note(
+            edit.note(
                 f"Left to do: after building the guard, call {name}.resume(checkpoint) with the"
                 " dict that the run resumes from, or a restart forgets quarantine and back-off."
             )
@@ -161,11 +163,13 @@ class Setup:
         step = self._step
         for node in find(self.function, ast.Assign):
             if assigned(node) == self._given[step.optimizer] and callee(node.value) == "Noam":
-                raise Unfit("its Noam optimizer sets the rate itself, so the guard cannot lower it")
+                raise Refusal(
+                    "its Noam optimizer sets the rate itself, so the guard cannot lower it"
+                )
         for call in find(self.start, ast.Call) + find(step.function, ast.Call):
             schedules = callee(call) in ("step", "step_epoch") and "sched" in text(call.func)
             if schedules and not step.scheduler:
-                raise Unfit(f"{quote(call)} is outside the step, so a rollback would miss it")
+                raise Refusal(f"{quote(call)} is outside the step, so a rollback would miss it")
 
     def _checkpoint(self) -> str:
         """The variable with the checkpoint that the run resumes from, if it is surely set."""

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from .forward import Forward, read_forward
+from .loss_fn import Forward, read_forward
 from .script import Script
 from .syntax import (
     JUMPS,
-    Unfit,
+    Refusal,
     assigned,
     callee,
     calls,
@@ -28,7 +28,7 @@ _UPDATES = {"step", "step_batch", "update", "zero_grad", "unscale_", "clip_grad_
 
 
 @dataclass
-class Step:
+class TrainingStep:
     """The parts of a step. Variables go by the names that they have in ``function``."""
 
     function: ast.FunctionDef
@@ -63,16 +63,16 @@ def backward_passes(script: Script) -> list[ast.Call]:
     ]
 
 
-def read_step(script: Script, passes: list[ast.Call]) -> Step:
-    """Raises :class:`Unfit` unless every statement of the step is understood."""
+def read_step(script: Script, passes: list[ast.Call]) -> TrainingStep:
+    """Raises :class:`Refusal` unless every statement of the step is understood."""
     if len(passes) > 1:
         listed = " and ".join(map(quote, passes))
-        raise Unfit(f"it has more than one backward pass, {listed}")
+        raise Refusal(f"it has more than one backward pass, {listed}")
     call = passes[0]
     scaled = re.fullmatch(r"(\w+)\.scale\((\w+)\)\.backward\(\)|(\w+)\.backward\(\)", text(call))
     if scaled is None:
         what = "accumulates gradients" if "accum" in text(call) else "is not a plain backward pass"
-        raise Unfit(f"{quote(call)} {what}")
+        raise Refusal(f"{quote(call)} {what}")
     function = script.enclosing(call, ast.FunctionDef)
     loop = script.enclosing(call, ast.For, ast.While)
     backward = script.parent(call)
@@ -82,46 +82,46 @@ def read_step(script: Script, passes: list[ast.Call]) -> Step:
     loss = scaled[2] or scaled[3]
     sources = [s for s in block if loss in names(s, context=ast.Store)]
     if not sources:
-        raise Unfit(
+        raise Refusal(
             f"its backward pass alone runs under {quote(script.parent(wrapper or backward))}"
         )
     if len(sources) > 1:
-        raise Unfit(f"{quote(sources[-1])} changes the loss after the forward pass")
-    step = Step(function, loop, read_forward(script, sources[0], loop), wrapper=wrapper)
+        raise Refusal(f"{quote(sources[-1])} changes the loss after the forward pass")
+    step = TrainingStep(function, loop, read_forward(script, sources[0], loop), wrapper=wrapper)
     step.scaler = scaled[1] or ""
     if step.forward.loss != loss:
-        raise Unfit(f"{quote(step.forward.assignment)} does not give the loss first")
+        raise Refusal(f"{quote(step.forward.assignment)} does not give the loss first")
     _check_surroundings(script, step, backward)
     _read_update(step, block, wrapper or backward)
     _check_order(step)
     for use in uses(function, loss, [step.forward.statement, backward]):
-        raise Unfit(f"{quote(script.enclosing(use, ast.stmt))} needs the loss tensor")
+        raise Refusal(f"{quote(script.enclosing(use, ast.stmt))} needs the loss tensor")
     return step
 
 
-def _check_surroundings(script: Script, step: Step, backward: ast.stmt) -> None:
+def _check_surroundings(script: Script, step: TrainingStep, backward: ast.stmt) -> None:
     for up in script.ancestors(backward):
         if up is step.loop:
             return
         if not isinstance(up, ast.Try):
-            raise Unfit(f"the step runs under {quote(up)}")
+            raise Refusal(f"the step runs under {quote(up)}")
         for handler in up.handlers:
             if not isinstance(handler.body[-1], ast.Raise) or find(handler, *JUMPS[:3]):
-                raise Unfit(f"its {quote(handler)} could swallow the guard's stop")
+                raise Refusal(f"its {quote(handler)} could swallow the guard's stop")
         if up is step.wrapper and (up.orelse or up.finalbody):
-            raise Unfit("the `try` around its backward pass has an `else` or a `finally`")
+            raise Refusal("the `try` around its backward pass has an `else` or a `finally`")
 
 
-def _read_update(step: Step, block: list[ast.stmt], backward: ast.stmt) -> None:
+def _read_update(step: TrainingStep, block: list[ast.stmt], backward: ast.stmt) -> None:
     steps = [
         c for s in block for c in calls(s, "step") if receiver(c) == step.scaler or not step.scaler
     ]
     if not steps:
-        raise Unfit("no optimizer step follows its backward pass")
+        raise Refusal("no optimizer step follows its backward pass")
     first = steps[0]
     step.optimizer = "".join(map(text, first.args)) if step.scaler else receiver(first)
     if not step.optimizer.isidentifier() or first.keywords:
-        raise Unfit(f"{quote(first)} is not a plain optimizer step")
+        raise Refusal(f"{quote(first)} is not a plain optimizer step")
 
     roles = {node: "backward" if node is backward else _role(step, node) for node in block}
     start = block.index(step.forward.statement)
@@ -135,7 +135,9 @@ def _read_update(step: Step, block: list[ast.stmt], backward: ast.stmt) -> None:
         elif "step" not in step.order and _sets_epoch(step, node):
             step.hoisted.append(node)
         elif not _can_follow(step, node):
-            raise Unfit(f"{quote(node)} stands between the forward pass and the end of the update")
+            raise Refusal(
+                f"{quote(node)} stands between the forward pass and the end of the update"
+            )
 
     owned = {step.optimizer, step.scheduler} - {""}
     hidden = {part for node in step.taken_over for part in ast.walk(node)}
@@ -144,13 +146,13 @@ def _read_update(step: Step, block: list[ast.stmt], backward: ast.stmt) -> None:
         ends_step = step.scaler and text(call) == f"{step.scaler}.update()"
         if (foreign or ends_step) and call not in hidden:
             up = next(s for s in find(step.loop, ast.stmt)[::-1] if call in ast.walk(s))
-            raise Unfit(f"{quote(up)} does not run at every batch, as a plain part of the update")
+            raise Refusal(f"{quote(up)} does not run at every batch, as a plain part of the update")
     for node in find(step.function, ast.Attribute, ast.Call):
         if getattr(node, "attr", "") == "grad" or "gradient" in callee(node):
-            raise Unfit(f"{quote(node)} needs gradients, which the guard clears")
+            raise Refusal(f"{quote(node)} needs gradients, which the guard clears")
 
 
-def _role(step: Step, node: Any) -> str:
+def _role(step: TrainingStep, node: Any) -> str:
     """Which part of ``guard.step`` a statement is, if any."""
     call, code = getattr(node, "value", None), text(node)
     if not isinstance(call, ast.Call):
@@ -182,13 +184,13 @@ def _role(step: Step, node: Any) -> str:
     return ""
 
 
-def _sets_epoch(step: Step, node: Any) -> bool:
+def _sets_epoch(step: TrainingStep, node: Any) -> bool:
     """Eden's rate depends on the batch and the epoch, whichever is set first."""
     computed = names(*find(step.loop, ast.Assign), context=ast.Store)
     return callee(getattr(node, "value", None)) == "step_epoch" and not names(node) & computed
 
 
-def _can_follow(step: Step, node: Any) -> bool:
+def _can_follow(step: TrainingStep, node: Any) -> bool:
     """Whether a statement does the same after the update as before it."""
     if isinstance(node, ast.If):
         parts = [ast.Expr(node.test), *node.body, *node.orelse]
@@ -203,7 +205,7 @@ def _can_follow(step: Step, node: Any) -> bool:
     return pure and not stores and not names(node) & live
 
 
-def _check_order(step: Step) -> None:
+def _check_order(step: TrainingStep) -> None:
     order = " ".join(step.order)
     middle = "backward( step_batch)?{clip}( step_batch)? step"
     if step.scaler:
@@ -213,13 +215,13 @@ def _check_order(step: Step) -> None:
     ending = sorted(order.partition(" step ")[2].split())
     expected = re.match(rf"(zero )?{middle}( |$)", order)
     if "step" not in step.order:
-        raise Unfit("it does not step the optimizer at every batch")
+        raise Refusal("it does not step the optimizer at every batch")
     complete = "zero" in step.order and ("update" in ending) == bool(step.scaler)
     once = all(step.order.count(role) == 1 for role in step.order if role != "zero")
     if not (expected and complete and once and set(ending) <= {"schedule", "update", "zero"}):
         listed = ", ".join(quote(node) for node in step.taken_over)
-        raise Unfit(f"its update ({listed}) differs from the guard's")
+        raise Refusal(f"its update ({listed}) differs from the guard's")
     if "step_batch" in step.order:
         counts = [s for s in find(step.loop, ast.stmt) if text(s) == "params.batch_idx_train += 1"]
         if len(counts) != 1 or counts[0].lineno > step.forward.statement.lineno:
-            raise Unfit("it does not count `params.batch_idx_train` before the forward pass")
+            raise Refusal("it does not count `params.batch_idx_train` before the forward pass")

@@ -9,19 +9,20 @@ from typing import Any
 
 import libcst as cst
 
-from .forward import loader_of, loss_function
-from .helpers import READS_SCALE
-from .imports import ours
-from .result import Attempt
+from .guard_setup import GuardSetup, pass_down
+from .helpers_level import READS_SCALE
+from .imports import package_names
+from .level_edit import LevelEdit
+from .loss_fn import loader_of, loss_function
+from .running_totals import protect_divisions, trackers
 from .script import Script
-from .step import Step, backward_passes, read_step
 from .syntax import (
     BLANK,
-    Unfit,
+    Refusal,
+    blank_lines,
     callee,
     calls,
     find,
-    gap,
     names,
     parameters,
     quote,
@@ -30,9 +31,8 @@ from .syntax import (
     unused_name,
     uses,
 )
-from .totals import protect_divisions, trackers
+from .training_step import TrainingStep, backward_passes, read_step
 from .validation import guard_validation
-from .wiring import Setup, pass_down
 
 _IN_AN_EMPTY_BATCH = ("inputs", "supervisions", "text", "cut", "num_frames", "start_frame")
 _AVERAGES = re.compile(r"reduction='mean'|loss\w*\.mean\(\)|\bloss (/=|= loss /)")
@@ -51,34 +51,34 @@ Accumulation and clipping are GuardConfig(accumulate=N, clip_norm=X).
 A guard has one loss and one optimizer: it does not fit a GAN or DeepSpeed."""
 
 
-def add_guard(attempt: Attempt) -> None:
+def add_guard(edit: LevelEdit) -> None:
     """Guard the training step, then the validation and the start-up scan."""
-    script = attempt.script
-    attempt.present = "Guard" in ours(script)
+    script = edit.script
+    edit.present = "Guard" in package_names(script)
     passes = backward_passes(script)
-    if attempt.present or not passes:
+    if edit.present or not passes:
         return
     step = read_step(script, passes)
-    setup = Setup(attempt, step)
+    setup = GuardSetup(edit, step)
     guard = unused_name("guard", script.tree)
     amp_dtype = _amp_dtype(script, step, setup)
-    setup.build(attempt, guard, amp_dtype)
+    setup.build(edit, guard, amp_dtype)
     if setup.calls:
         pass_down(script, step.function, setup.calls, guard)
     _replace_step(script, step, guard, keep_context=not amp_dtype)
-    attempt.did("guard.step does the backward pass and the update; checkpoints hold its state")
+    edit.record("guard.step does the backward pass and the update; checkpoints hold its state")
     if step.clip_norm is not None:
-        attempt.did(f"the guard clips at {text(step.clip_norm)}, as the script did")
-    _wrap_loader(attempt, step, guard)
-    _decorate_scan(attempt, setup)
-    _check_loss(attempt, step)
-    attempt.commit()
-    _survive_rejection(attempt.script, step)
-    attempt.commit()
-    guard_validation(attempt, {step.function.name, setup.function.name}, guard)
+        edit.record(f"the guard clips at {text(step.clip_norm)}, as the script did")
+    _wrap_loader(edit, step, guard)
+    _decorate_scan(edit, setup)
+    _check_loss(edit, step)
+    edit.commit()
+    _survive_rejection(edit.script, step)
+    edit.commit()
+    guard_validation(edit, {step.function.name, setup.function.name}, guard)
 
 
-def _amp_dtype(script: Script, step: Step, setup: Setup) -> str:
+def _amp_dtype(script: Script, step: TrainingStep, setup: GuardSetup) -> str:
     """The script's autocast as the guard's argument; empty if it has to stay as it is."""
     call = step.forward.autocast
     if call is None:
@@ -103,27 +103,29 @@ def _amp_dtype(script: Script, step: Step, setup: Setup) -> str:
         if find(given["enabled"], ast.IfExp) or " if " in dtype:
             return ""
         return f"{dtype} if {setup.translate(given['enabled'])} else None"
-    except Unfit:
+    except Refusal:
         return ""
 
 
-def _replace_step(script: Script, step: Step, guard: str, keep_context: bool) -> None:
+def _replace_step(script: Script, step: TrainingStep, guard: str, keep_context: bool) -> None:
     forward, function = step.forward, step.function
     result, loss_fn = unused_name("step", function), unused_name("loss_fn", function)
-    old = script.concrete(forward.statement)
-    above = list(old.leading_lines) if gap(old) else [BLANK, *old.leading_lines]
+    old = script.cst_of(forward.statement)
+    above = list(old.leading_lines) if blank_lines(old) else [BLANK, *old.leading_lines]
     if forward.statement is not forward.assignment and not keep_context:
         header = old.body.header.comment
         above += [cst.EmptyLine(comment=header)] if header else []
     new: list[Any] = [loss_function(script, forward, loss_fn, keep_context, above)]
-    for line in map(script.concrete, step.hoisted):
-        new.append(line.with_changes(leading_lines=[BLANK, *line.leading_lines[len(gap(line)) :]]))
+    for line in map(script.cst_of, step.hoisted):
+        new.append(
+            line.with_changes(leading_lines=[BLANK, *line.leading_lines[len(blank_lines(line)) :]])
+        )
 
     taken = [node.body[0] if node is step.wrapper else node for node in step.taken_over]  # type: ignore[attr-defined]
     comments = script.comments(taken)
     call = statement(f"{result} = {guard}.step({forward.batch}, {loss_fn})")
     if step.wrapper:
-        wrapper = script.concrete(step.wrapper)
+        wrapper = script.cst_of(step.wrapper)
         comments = [line for line in wrapper.leading_lines if line.comment] + comments
         call = wrapper.with_changes(body=wrapper.body.with_changes(body=[call]))
     new.append(call.with_changes(leading_lines=[BLANK, *comments]))
@@ -134,13 +136,13 @@ def _replace_step(script: Script, step: Step, guard: str, keep_context: bool) ->
         new.append(statement(f"{step.norm} = {result}.grad_norm"))
         for use in uses(function, step.norm, step.taken_over):
             if isinstance(script.parent(use), ast.Attribute):
-                raise Unfit(f"{quote(script.parent(use))} needs the norm as a tensor")
+                raise Refusal(f"{quote(script.parent(use))} needs the norm as a tensor")
     script.replace(forward.statement, *new)
     for node in (*step.taken_over, *step.hoisted):
         script.replace(node)
 
 
-def _read_info(step: Step, result: str) -> list[Any]:
+def _read_info(step: TrainingStep, result: str) -> list[Any]:
     """An empty tracker stands in on a rejected step, and a rollback restarts the totals."""
     info = step.forward.info
     sums = [s for s in find(step.loop, ast.Assign, ast.AugAssign) if info in names(s.value)]
@@ -150,7 +152,7 @@ def _read_info(step: Step, result: str) -> list[Any]:
         if name in names(*sums, context=ast.Store)
     }
     if not totals:
-        raise Unfit(f"`{info}` is not summed in a MetricsTracker, so a rejected step has none")
+        raise Refusal(f"`{info}` is not summed in a MetricsTracker, so a rejected step has none")
     resets = "".join(f"    {name} = {empty}\n" for name, empty in totals.items())
     return [
         statement(f"{info} = {result}.info or {next(iter(totals.values()))}"),
@@ -158,8 +160,8 @@ def _read_info(step: Step, result: str) -> list[Any]:
     ]
 
 
-def _wrap_loader(attempt: Attempt, step: Step, guard: str) -> None:
-    script, loader, batch = attempt.script, loader_of(step.loop), step.forward.batch
+def _wrap_loader(edit: LevelEdit, step: TrainingStep, guard: str) -> None:
+    script, loader, batch = edit.script, loader_of(step.loop), step.forward.batch
     rows = [
         node
         for node in find(step.loop, ast.Subscript)
@@ -170,7 +172,7 @@ def _wrap_loader(attempt: Attempt, step: Step, guard: str) -> None:
     ]
     if loader is None or rows:
         why = f"{quote(rows[0])} fails on an empty batch" if rows else "it draws them by itself"
-        attempt.note(
+        edit.note(
             f"Left to do: take the batches from {guard}.batches(train_dl); not done, as {why}."
             " Until then an unreadable cut ends the run, and a resume loses prefetched batches."
         )
@@ -184,26 +186,26 @@ def _wrap_loader(attempt: Attempt, step: Step, guard: str) -> None:
     script.edit(step.loop, lambda old: old.with_changes(iter=wrap(old.iter)))
 
 
-def _check_loss(attempt: Attempt, step: Step) -> None:
+def _check_loss(edit: LevelEdit, step: TrainingStep) -> None:
     """Say where the loss seems to differ from what the guard takes it for."""
-    definition = attempt.script.function(callee(step.forward.assignment.value))
+    definition = edit.script.function(callee(step.forward.assignment.value))
     if definition is None:
         return
     code = text(definition)
     if "batch['inputs']" not in code or "batch['supervisions']" not in code:
-        attempt.note(
+        edit.note(
             "These batches do not look like K2SpeechRecognitionDataset's. The guard skips a bad"
             " batch of another kind whole: it cannot split it, or name a cut in it."
         )
     elif _AVERAGES.search(code):
-        attempt.note(
+        edit.note(
             f"Left to do, if {definition.name}() gives a mean over the utterances and not a sum:"
             ' pass the guard config=GuardConfig(loss_reduction="mean").'
         )
 
 
-def _decorate_scan(attempt: Attempt, setup: Setup) -> None:
-    script = attempt.script
+def _decorate_scan(edit: LevelEdit, setup: GuardSetup) -> None:
+    script = edit.script
     for scan in script.tree.body:
         if not (isinstance(scan, ast.FunctionDef) and calls(scan, "find_pessimistic_batches")):
             continue
@@ -213,9 +215,9 @@ def _decorate_scan(attempt: Attempt, setup: Setup) -> None:
         if {"model", "optimizer"} <= set(parameters(scan)) and not gives_result:
             code = "guarded_scan(updates=True)" if calls(scan, "step") else "guarded_scan()"
             script.edit(scan, partial(_decorated, code=code))
-            attempt.did(f"a bad cut in {scan.name}() is left for the guard to name")
+            edit.record(f"a bad cut in {scan.name}() is left for the guard to name")
         else:
-            attempt.note(f"{scan.name}() runs unguarded: a bad cut there still ends the run.")
+            edit.note(f"{scan.name}() runs unguarded: a bad cut there still ends the run.")
 
 
 def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
@@ -223,10 +225,10 @@ def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
     return function.with_changes(decorators=[*function.decorators, mark])
 
 
-def _survive_rejection(script: Script, step: Step) -> None:
+def _survive_rejection(script: Script, step: TrainingStep) -> None:
     """What follows the step must work when no batch has counted, and no loss was ever scaled."""
     function = next(f for f in script.functions if f.name == step.function.name)
     protect_divisions(script, function, step.forward.info, "batch_size")
     for call in calls(function, "item"):
         if read := READS_SCALE.fullmatch(text(call)):
-            script.swap(call, f"{read[1]}.get_scale()")
+            script.rewrite(call, f"{read[1]}.get_scale()")

@@ -9,7 +9,7 @@ from .script import Script
 
 
 @dataclass
-class Attempt:
+class LevelEdit:
     """One level at work on one script."""
 
     script: Script
@@ -27,7 +27,7 @@ class Attempt:
     notes: list[str] = field(default_factory=list)
     """What the user should know or is left to do."""
 
-    def did(self, what: str) -> None:
+    def record(self, what: str) -> None:
         if what not in self.done:
             self.done.append(what)
 

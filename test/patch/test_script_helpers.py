@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from icefall_stability.patch.runtime import guarded_scan, reduce_metrics
+from icefall_stability import guarded_scan, reduce_metrics
 
 
 def make():
@@ -71,7 +71,7 @@ def one_rank(rank, store):
 def test_a_rank_with_bad_cuts_holds_up_no_other(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     program = (
-        "import sys, torch; from test.patch.test_runtime import one_rank;"
+        "import sys, torch; from test.patch.test_script_helpers import one_rank;"
         "torch.multiprocessing.start_processes(one_rank, sys.argv[1:], 2, start_method='fork')"
     )
     command = [sys.executable, "-c", program, str(tmp_path / "store")]
