@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 from dataclasses import fields
 
-from ..err import InputError
+from .. import InputError
 from ..recipe.flags import add_switch, add_work_dir, needing_extra
 from ..recipe.settings import Settings, check_flags, flag
 

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..err import InputError
+from .. import InputError
 from .files import read_json, write_json
 
 SYNTHETIC = "synthetic"

@@ -12,8 +12,7 @@ from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import K2SpeechRecognitionDataset, SpecAugment
 from torch.utils.data import DataLoader
 
-from .. import Alignable, BatchShuffleSampler, StableBucketingSampler
-from . import ranks
+from .. import Alignable, BatchShuffleSampler, RankGroup, StableBucketingSampler
 from .corpus import Corpus
 from .settings import Settings
 
@@ -113,4 +112,5 @@ def plain_loader(cuts: CutSet, settings: Settings) -> Any:
 
 def _place() -> dict[str, Any]:
     """Left to itself, lhotse would believe a stray RANK in the environment."""
-    return {"world_size": ranks.world_size(), "rank": ranks.rank()}
+    group = RankGroup()
+    return {"world_size": group.world_size, "rank": group.rank}

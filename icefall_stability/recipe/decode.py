@@ -13,12 +13,11 @@ import torch
 from lhotse import CutSet, load_manifest_lazy
 from tqdm import tqdm
 
-from .. import average_checkpoints, load_latest_checkpoint
-from ..err import InputError
+from .. import InputError, atomic_write, average_checkpoints, load_latest_checkpoint
 from . import ranks
 from .corpus import SYNTHETIC, Corpus
 from .data import plain_loader
-from .files import replacing, write_json
+from .files import write_json
 from .log import logging_to
 from .losses import model_inputs
 from .models import build_model
@@ -153,5 +152,5 @@ def _write_transcripts(path: Path, results: Results) -> None:
         f"{name}:\tref={reference}\n{name}:\thyp={hypothesis}\n"
         for name, (reference, hypothesis) in sorted(results.items())
     )
-    with replacing(path) as partial:
-        partial.write_text("".join(lines), encoding="utf-8")
+    with atomic_write(path) as file:
+        file.write("".join(lines).encode())

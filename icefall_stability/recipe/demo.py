@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lhotse import CutSet, NumpyFilesWriter, load_manifest_lazy
+from lhotse import NumpyFilesWriter, load_manifest_lazy
 
-from .. import TrainingAborted
+from .. import TrainingAborted, read_text
 from . import ranks
 from .corpus import SYNTHETIC, Corpus
 from .data import learnable_cuts, plain_loader, train_loader
 from .decode import error_rate, recognize
-from .files import replacing
+from .files import write_manifest
 from .losses import Loss, Metrics
 from .models import build_model, build_optimizer, build_scheduler
 from .prepare import prepare
@@ -82,8 +82,7 @@ def _plant_nan(corpus: Corpus) -> str:
         stored = cuts[0].features
         stored.storage_type, stored.storage_path = storage.name, storage.storage_path
         stored.storage_key = storage.write(cuts[0].id, features)
-    with replacing(corpus.manifest("train")) as partial:
-        CutSet.from_cuts(cuts).to_file(partial)
+    write_manifest(corpus.manifest("train"), cuts)
     return cuts[0].id
 
 
@@ -135,8 +134,8 @@ def _train_guarded(corpus: Corpus, settings: Settings, exp_dir: Path) -> Outcome
         model = build_model(settings, load_tokenizer(corpus.tokenizer).get_piece_size())
         model.load_state_dict(checkpoint["model"])
         outcome.wer = _test_wer(model.to(ranks.device()), corpus, settings)
-    with open(exp_dir / "stability" / "incidents.jsonl", encoding="utf-8") as lines:
-        outcome.incidents = [json.loads(line) for line in lines]
+    incidents = read_text(exp_dir / "stability" / "incidents.jsonl")
+    outcome.incidents = [json.loads(line) for line in incidents.split("\n") if line]
     return outcome
 
 

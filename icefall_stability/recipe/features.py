@@ -11,10 +11,10 @@ from typing import Any, Callable
 
 import numpy as np
 import torch
-from lhotse import CutSet, Fbank, LilcomChunkyWriter, MonoCut
+from lhotse import Fbank, LilcomChunkyWriter, MonoCut
 from tqdm import tqdm
 
-from .files import replacing
+from .files import write_manifest
 from .layouts import broken_audio
 
 SAMPLING_RATE = 16000
@@ -23,24 +23,24 @@ _SECONDS_PER_JOB = 3600  # with less audio than this, a process costs more to st
 
 
 def store_features(cuts: list[MonoCut], manifest: Path, archives: Path) -> None:
-    """Write the features under ``archives``, then the cuts, in their order, to ``manifest``."""
+    """Write the features under ``archives``, then the cuts, in their order, to ``manifest``.
+
+    lhotse's ``CutSet.compute_and_store_features`` would drop a cut whose audio does not load.
+    """
     archives.mkdir(parents=True, exist_ok=True)
     starts = range(0, len(cuts), _CUTS_PER_ARCHIVE)
     shards = [cuts[start : start + _CUTS_PER_ARCHIVE] for start in starts]
     paths = [archives / f"feats-{index}.lca" for index in range(len(shards))]
     jobs = min(usable_cores(), 16, int(sum(cut.duration for cut in cuts) / _SECONDS_PER_JOB))
-    with replacing(manifest) as partial, ExitStack() as stack:
+    with ExitStack() as stack:
         run: Callable[..., Any] = map
         if jobs > 1:
             pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map
-        writer = stack.enter_context(CutSet.open_writer(partial))
-        bar = stack.enter_context(tqdm(total=len(cuts), desc=archives.name, disable=None))
-        for shard in run(_store_shard, shards, paths):
-            for cut in shard:
-                writer.write(cut)
-            bar.update(len(shard))
+        done = (cut for shard in run(_store_shard, shards, paths) for cut in shard)
+        bar = stack.enter_context(tqdm(done, archives.name, len(cuts), disable=None))
+        write_manifest(manifest, bar)
 
 
 def usable_cores() -> int:

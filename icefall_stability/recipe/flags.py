@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..err import InputError
+from .. import InputError
 
 
 def add_work_dir(parser: argparse.ArgumentParser, exp_dir: bool = False) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from lhotse import MonoCut, Recording, SupervisionSegment
-from lhotse.recipes.thchs_30 import prepare_thchs_30
+from lhotse.recipes.thchs_30 import text_normalize
 from tqdm import tqdm
 
-from ..err import InputError
+from .. import InputError, read_text
 
 _AUDIO_SUFFIXES = (".flac", ".wav")
 _ROLES = {"train": "train", "dev": "dev", "valid": "dev", "test": "test", "eval": "test"}
@@ -57,7 +56,7 @@ def _read_part(part: Path) -> list[MonoCut]:
             raise InputError(f"{path} and {audio[path.stem]} have the same name. Rename one.")
     texts: dict[str, str] = {}
     for path in _files(part, (".trans.txt",)):
-        for number, line in enumerate(_read_text(path).splitlines(), start=1):
+        for number, line in enumerate(_transcript(path).splitlines(), start=1):
             if not line.split():
                 continue
             name, *words = line.split()
@@ -83,39 +82,34 @@ def _read_part(part: Path) -> list[MonoCut]:
 
 
 def read_thchs30(root: Path) -> dict[str, list[MonoCut]]:
-    """Read ``data_thchs30/`` through lhotse. The text loses its spaces."""
-    if root.name == "data_thchs30":
-        root = root.parent
-    base = root / "data_thchs30"
+    """Read ``data_thchs30/``. The text loses its spaces.
+
+    lhotse's own reader drops audio that has no transcript, and fails without naming the file.
+    """
+    base = root if root.name == "data_thchs30" else root / "data_thchs30"
+    parts = {}
     for part in ("train", "dev", "test"):
-        paths = list(_files(base / part, (".wav",)))
+        paths = sorted(_files(base / part, (".wav",)), key=lambda path: path.stem)
         if not paths:
             raise InputError(
                 f"{base / part} is missing or has no .wav file. THCHS-30's layout is"
                 " data_thchs30/{train,dev,test}/<id>.wav and data_thchs30/data/<id>.wav.trn."
             )
-        # lhotse would drop these with a warning, or fail without naming the file.
-        for path in paths:
-            _recording(path)
-            _check_thchs30_transcript(base / "data" / (path.name + ".trn"), path)
-    return {
-        part: [
-            _cut(
-                manifests["recordings"][segment.recording_id],
-                "".join(segment.text.replace("\ufeff", "").split()),
-                segment.speaker,
-            )
-            for segment in sorted(manifests["supervisions"], key=lambda segment: segment.id)
+        parts[part] = [
+            _cut(_recording(path), _thchs30_text(base, path), path.stem.split("_")[0])
+            for path in tqdm(paths, desc=f"Reading {part}", disable=None)
         ]
-        for part, manifests in prepare_thchs_30(root).items()
-    }
+    return parts
 
 
-def _check_thchs30_transcript(path: Path, audio: Path) -> None:
+def _thchs30_text(base: Path, audio: Path) -> str:
+    path = base / "data" / f"{audio.name}.trn"
     if not path.is_file():
         raise InputError(f"{audio} has no transcript: {path} is missing. Restore it.")
-    if not _read_text(path, utf16=False).partition("\n")[0].strip():
+    first_line = "".join(_transcript(path).splitlines()[:1])
+    if not first_line.strip():
         raise InputError(f"The first line of {path} is empty; it must hold the characters.")
+    return "".join(text_normalize(first_line).split())
 
 
 def read_noise(root: Path) -> list[MonoCut]:
@@ -141,15 +135,13 @@ def _files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
                 yield Path(folder, name)
 
 
-def _read_text(path: Path, utf16: bool = True) -> str:
+def _transcript(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        wide = utf16 and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8").replace("\ufeff", "")
+        return read_text(path).replace("\ufeff", "")  # files joined by cat keep each one's BOM
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import Guard, GuardConfig, WarmupAnneal
-from ..err import InputError
+from .. import Guard, GuardConfig, InputError, WarmupAnneal
 from . import ranks, zipformer
 from .ds2 import DeepSpeech2
 from .settings import Settings

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from lhotse import CutSet
 
-from .. import TrainingAborted
-from ..err import InputError
+from .. import InputError, TrainingAborted
 from . import ranks
 from .corpus import Corpus
 from .data import learnable_cuts, plain_loader

@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import load_latest_checkpoint
-from ..err import InputError, check_version
-from . import ranks
+from .. import InputError, RankGroup, load_latest_checkpoint
 from .corpus import Corpus
-from .files import VERSION
+from .files import VERSION, require_known_version
 from .settings import Settings
 
 # A checkpoint has the plain names for state dicts.
@@ -64,7 +62,7 @@ def saved_settings(checkpoint: dict[str, Any], corpus: Corpus) -> dict[str, Any]
     path = checkpoint["filename"]
     if "recipe_version" not in checkpoint:
         raise InputError(f"{path} is not from this recipe. Give another --exp-dir.")
-    check_version(checkpoint["recipe_version"], VERSION, path)
+    require_known_version(checkpoint["recipe_version"], path)
     if checkpoint["tokenizer_checksum"] != tokenizer_checksum(corpus):
         raise InputError(
             f"{path} was trained with other tokens than {corpus.tokenizer}. Give the --work-dir"
@@ -90,7 +88,7 @@ def starting_checkpoint(
     else:
         path = exp_dir / f"epoch-{start_epoch - 1}.pt"
     logging.info(f"Loading checkpoint from {path}")
-    return ranks.on_first(lambda: read_checkpoint(path))
+    return RankGroup().on_rank_zero(lambda: read_checkpoint(path))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -17,51 +17,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from .. import StabilityError, TrainingAborted
-from ..err import InputError
+from .. import InputError, StabilityError, TrainingAborted, atomic_write
 from .features import usable_cores
-
-
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def device() -> torch.device:
     on_gpu = torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-
-
-def gather(value: Any) -> list[Any]:
-    """Every rank's value, in rank order. All ranks call it."""
-    values = [value] * world_size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def on_first(work: Callable[[], Any]) -> Any:
-    """Run ``work`` on rank 0, and give its result, or its error, to all. All ranks call it."""
-    outcome: list[Any] = [None, None]
-    if rank() == 0:
-        try:
-            outcome[0] = work()
-        except (InputError, StabilityError) as error:
-            outcome[1] = error
-    if world_size() > 1:
-        dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
-
-
-def copy_from_first(tensors: Any) -> None:
-    if world_size() > 1:
-        for tensor in tensors:
-            dist.broadcast(tensor.data, 0)
 
 
 def launch(work: Callable[[], None], processes: int | None) -> None:
@@ -126,8 +88,8 @@ def _child(this_rank: int, work: Callable[[], None], processes: int, folder: Pat
         take_resources(this_rank, processes)
         _run_in_group(work, dist.FileStore(str(folder / "store"), processes), this_rank, processes)
     except (InputError, StabilityError) as error:
-        (folder / str(this_rank)).write_bytes(pickle.dumps(error))
-        (folder / str(this_rank)).rename(folder / f"{this_rank}.error")
+        with atomic_write(folder / f"{this_rank}.error", sync=False) as file:
+            pickle.dump(error, file)
         # All ranks abort together, and exit 0 lets rank 0 finish its report. Any other error
         # may be this rank's alone, and exit 1 has the parent end those that wait for it.
         sys.exit(0 if isinstance(error, TrainingAborted) else 1)

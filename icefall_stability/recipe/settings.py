@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..err import InputError
+from .. import InputError
 from .corpus import Corpus
 
 SIZES = ("tiny", "small", "medium", "large")

@@ -17,7 +17,7 @@ import soundfile
 from scipy.signal import resample_poly
 from tqdm import tqdm
 
-from ..err import InputError
+from .. import InputError
 
 _ENGLISH = (
     "ZERO ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE YES NO START STOP LEFT RIGHT UP DOWN GO HELP"

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from ..err import InputError
-from .files import replacing
+from .. import InputError, atomic_write
 
 BLANK = 0
 
@@ -43,8 +42,8 @@ def train_tokenizer(texts: list[str], path: Path, vocab_size: int, spaces: bool)
         eos_id=-1,
         minloglevel=2,
     )
-    with replacing(path) as partial:
-        partial.write_bytes(model.getvalue())
+    with atomic_write(path) as file:
+        file.write(model.getvalue())
 
 
 def load_tokenizer(path: Path) -> sentencepiece.SentencePieceProcessor:

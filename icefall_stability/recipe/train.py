@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from ..err import InputError
+from .. import InputError, RankGroup
 from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
-from .files import sole_writer
+from .lock import sole_writer
 from .log import FILE_ONLY, logging_to
 from .progress import Progress, as_params, saved_settings, starting_checkpoint, tokenizer_checksum
 from .settings import resolve
@@ -63,16 +63,17 @@ def _run(
     console: bool,
     given: dict[str, Any],
 ) -> None:
+    group = RankGroup()
     with ExitStack() as stack:
-        ranks.on_first(lambda: stack.enter_context(sole_writer(exp_dir)))
-        _check_same_data(corpus)
+        group.on_rank_zero(lambda: stack.enter_context(sole_writer(exp_dir)))
+        _check_same_data(corpus, group)
         log = exp_dir / "log" / "log-train"
-        stack.enter_context(logging_to(log, ranks.rank(), ranks.world_size(), console))
+        stack.enter_context(logging_to(log, group.rank, group.world_size, console))
         checkpoint = starting_checkpoint(exp_dir, *start)
         earlier = saved_settings(checkpoint, corpus) if checkpoint else {}
         progress = Progress.of(checkpoint) if checkpoint else Progress()
         on_gpu = ranks.device().type == "cuda"
-        settings = resolve(given, earlier, corpus, ranks.world_size(), on_gpu)
+        settings = resolve(given, earlier, corpus, group.world_size, on_gpu)
 
         if progress.epochs_done >= settings.num_epochs:
             logging.info(f"Already trained to epoch {progress.epochs_done}; see --num-epochs.")
@@ -80,7 +81,7 @@ def _run(
             params = {
                 **as_params(settings, corpus),
                 "exp_dir": str(exp_dir),
-                "world_size": ranks.world_size(),
+                "world_size": group.world_size,
                 "start_epoch": progress.epochs_done + 1,
                 "cur_epoch": progress.epochs_done + 1,
                 "batch_idx_train": checkpoint["batch_idx_train"] if checkpoint else 0,
@@ -93,7 +94,7 @@ def _run(
             del checkpoint
             size = sum(map(torch.numel, trainer.model.parameters()))
             logging.info(f"Number of model parameters: {size}")
-            if settings.tensorboard and ranks.rank() == 0:
+            if settings.tensorboard and group.rank == 0:
                 from torch.utils.tensorboard import SummaryWriter
 
                 trainer.writer = stack.enter_context(SummaryWriter(str(exp_dir / "tensorboard")))
@@ -106,10 +107,10 @@ def _run(
             )
 
 
-def _check_same_data(corpus: Corpus) -> None:
+def _check_same_data(corpus: Corpus, group: RankGroup) -> None:
     """Each machine prepares its own copy, and ranks with different ones would drift or hang."""
     sizes = {name: part.cuts for name, part in corpus.parts.items() if part.role != "test"}
-    first, *others = ranks.gather((sizes, tokenizer_checksum(corpus)))
+    first, *others = group.gather((sizes, tokenizer_checksum(corpus)))
     for rank, other in enumerate(others, start=1):
         if other != first:
             raise InputError(

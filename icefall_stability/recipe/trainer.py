@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import StabilityError, Step, WarmupAnneal, check_grad_scale, save_checkpoint
+from .. import RankGroup, StabilityError, Step, WarmupAnneal, check_grad_scale, save_checkpoint
 from ..testing import Fault, inject
 from . import ranks
 from .corpus import Corpus
@@ -45,6 +45,7 @@ class Trainer:
     ) -> None:
         self.settings, self.params, self.progress = settings, params, progress
         self.exp_dir = Path(params["exp_dir"])
+        self.group = RankGroup()
         self.writer: Any = None
         tokenizer = load_tokenizer(corpus.tokenizer)
         self.loss = Loss(settings.loss, tokenizer)
@@ -93,7 +94,7 @@ class Trainer:
             initial=progress.batches_done,
             total=length,
             leave=False,
-            disable=True if ranks.rank() else None,
+            disable=True if self.group.rank else None,
         )
         save_is_due = holds_gradient = False
         for batch_idx, batch in enumerate(batches, start=progress.batches_done):
@@ -122,7 +123,7 @@ class Trainer:
             progress.updates_since_validation = (progress.updates_since_validation or 0) + 1
 
     def _step(self, batch: dict[str, Any], epoch: int, batch_idx: int) -> Step:
-        seed = seed_for("step", self.settings.seed, epoch, batch_idx, ranks.rank())
+        seed = seed_for("step", self.settings.seed, epoch, batch_idx, self.group.rank)
         random.seed(seed)
         torch.manual_seed(seed)
         count = self.params["batch_idx_train"]
@@ -138,7 +139,7 @@ class Trainer:
 
     def _batch_weight(self) -> float:
         """Zipformer's schedules count batches of 600 s; a short run's batches count in full."""
-        return max(self.settings.max_duration * ranks.world_size() / 600, 1.0)
+        return max(self.settings.max_duration * self.group.world_size / 600, 1.0)
 
     def _forget_abandoned(self) -> None:
         progress = self.progress
@@ -169,11 +170,11 @@ class Trainer:
     def _validate(self) -> None:
         progress, epoch = self.progress, self.params["cur_epoch"]
         progress.updates_since_validation = 0
-        ranks.copy_from_first(self.model.buffers())  # judge the model that rank 0 saves
+        self.group.broadcast(list(self.model.buffers()))  # judge the model that rank 0 saves
         self.model.eval()
         mine = self.guard.validate(self.valid_dl, self.loss)
         self.model.train()
-        info = sum(map(Metrics, ranks.gather(dict(mine or {}))), Metrics())
+        info = sum(map(Metrics, self.group.gather(dict(mine or {}))), Metrics())
         logging.info(f"Epoch {epoch}, validation: {info}")
         self._write("train/valid_", info.per_frame())
 
@@ -197,9 +198,9 @@ class Trainer:
 
     def _save(self, name: str, keep_last_k: int | None = None) -> bool:
         progress = self.progress
-        progress.hidden_states = ranks.gather(self.hidden.state())
+        progress.hidden_states = self.group.gather(self.hidden.state())
         best = {"best_valid_loss": progress.best_loss, "best_valid_epoch": progress.best_epoch}
-        return ranks.on_first(
+        return self.group.on_rank_zero(
             lambda: save_checkpoint(
                 self.exp_dir / name,
                 self.model,
@@ -226,4 +227,4 @@ class Trainer:
             if owner is not None and checkpoint.get(key):
                 owner.load_state_dict(checkpoint[key])
         states = self.progress.hidden_states
-        self.hidden.load(states[ranks.rank() % len(states)])
+        self.hidden.load(states[self.group.rank % len(states)])

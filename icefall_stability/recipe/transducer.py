@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..err import InputError
+from .. import InputError
 from .tokens import BLANK
 
 _CONTEXT = 2

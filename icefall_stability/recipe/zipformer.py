@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..err import InputError
+from .. import InputError
 
 # Layers, feed-forward width, encoder width and unmasked width of each stack. All but the first
 # are icefall's published sizes.

@@ -170,8 +170,9 @@ def test_thchs30_is_read_as_characters_and_its_damage_is_named(tmp_path):
     root = tmp_path / "thchs"
     write_synthetic_corpus(root, "thchs30", utterances=4)
     transcript = root / "data_thchs30" / "data" / "m1_0.wav.trn"
-    transcript.write_bytes("左 右 l = 上\r\nzuo3 you4 shang4\r\n".encode("utf-8-sig"))
-    assert texts(read_thchs30(root / "data_thchs30"))["m1_0"] == "左右上"
+    for encoding in ("utf-8-sig", "utf-16"):
+        transcript.write_bytes("左 右 l = 上\r\nzuo3 you4 shang4\r\n".encode(encoding))
+        assert texts(read_thchs30(root / "data_thchs30"))["m1_0"] == "左右上"
     transcript.unlink()
     with pytest.raises(InputError, match="m1_0.wav.trn is missing"):
         read_thchs30(root)

@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import shutil
@@ -13,7 +14,7 @@ from icefall_stability.err import InputError
 from icefall_stability.recipe.corpus import Corpus
 from icefall_stability.recipe.data import train_loader
 from icefall_stability.recipe.decode import decode
-from icefall_stability.recipe.files import sole_writer
+from icefall_stability.recipe.lock import sole_writer
 from icefall_stability.recipe.overfit import overfit
 from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.settings import Settings
@@ -218,7 +219,7 @@ def test_overfit_tells_success_from_failure(work_dir, capsys):
 
 def test_a_second_run_cannot_share_the_exp_dir(tmp_path):
     attempt = (
-        "import pathlib, sys; from icefall_stability.recipe.files import sole_writer\n"
+        "import pathlib, sys; from icefall_stability.recipe.lock import sole_writer\n"
         "with sole_writer(pathlib.Path(sys.argv[1]), patience=0): pass"
     )
     command = [sys.executable, "-c", attempt, tmp_path]
@@ -226,3 +227,12 @@ def test_a_second_run_cannot_share_the_exp_dir(tmp_path):
         refused = subprocess.run(command, env=ENV, capture_output=True, text=True)
     assert "Another run is still writing" in refused.stderr
     assert subprocess.run(command, env=ENV).returncode == 0
+
+
+def test_a_file_system_without_locks_does_not_stop_a_run(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with sole_writer(tmp_path / "exp", patience=0):
+        assert (tmp_path / "exp").is_dir()
