@@ -16,13 +16,13 @@ from lhotse.dataset.sampling.base import CutSampler
 
 from ..err import InputError
 from .epoch import Iteration
-from .leg import Leg, checked
-from .peers import Peers
 from .plan import Limits, Plan
-from .position import Position
+from .planner import EpochPlanner
+from .rank_check import RankCheck
 from .reader import Reader
-from .schedule import Schedule
+from .segment import EpochSegment, checked
 from .source import Source
+from .state import SamplerState
 
 T = TypeVar("T")
 S = TypeVar("S", bound="PlannedSampler")
@@ -46,7 +46,7 @@ class PlannedSampler(CutSampler):
     def __init__(
         self,
         cuts: Sequence[Any],
-        planner: Callable[..., Plan],
+        make_plan: Callable[..., Plan],
         limits: Limits,
         *,
         shuffle: bool,
@@ -82,11 +82,11 @@ class PlannedSampler(CutSampler):
         source = Source(cuts, consistent_ids, shared=self.world_size > 1)
         self.cuts = source.cuts
         self.max_duration = limits.max_duration
-        self._schedule = Schedule(
+        self._planner = EpochPlanner(
             Reader(source, streaming, spool_dir, spool_bytes),
-            planner,
+            make_plan,
             limits,
-            Peers(self.world_size, self.rank),
+            RankCheck(self.world_size, self.rank, type(self)),
             self.world_size,
             shuffle,
             drop_last,
@@ -95,11 +95,11 @@ class PlannedSampler(CutSampler):
             int(buffer_size),
         )
         self._drawn_seeds: dict[int, int] = {}
-        self._resume: Position | None = None
+        self._resume: SamplerState | None = None
         self._iteration: Iteration | None = None
         self._may_reset = True
         self._asked_to_reset = False
-        self._schedule.index(0, self._seed())  # a broken manifest fails here, at start-up
+        self._planner.index(0, self._seed())  # a broken manifest fails here, at start-up
 
     def __getstate__(self) -> Any:
         twin = object.__new__(type(self))
@@ -137,11 +137,11 @@ class PlannedSampler(CutSampler):
         """Yield from a loader over this sampler, and count a batch as consumed when it is yielded.
 
         Needed only where something besides a plain ``DataLoader`` reads ahead of the training
-        loop. ``batches`` must give one item for each of the sampler's batches, in order.
+        loop. ``batches`` must give one item for each of this sampler's ``next()``, in order.
         """
         for batch in batches:
             if self._iteration is not None:
-                self._iteration.tracked = (self._iteration.tracked or 0) + 1
+                self._iteration.deliveries.note_tracked(self)
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -157,7 +157,7 @@ class PlannedSampler(CutSampler):
 
     def filter(self: S, predicate: Callable[[Any], bool]) -> S:
         """Keep only the cuts that satisfy ``predicate``. It is asked again in each epoch."""
-        self._schedule.filters.append(predicate)
+        self._planner.filters.append(predicate)
         if self._iteration is not None and not self._iteration.is_begun:
             self._iteration = None
         return self
@@ -176,12 +176,12 @@ class PlannedSampler(CutSampler):
         """The position after the last consumed batch, as plain data, alike on every rank."""
         place = self._iteration.place() if self._iteration else None
         if place is not None:
-            return place[0].position(place[1]).to_state()
+            return place[0].state_after(place[1]).to_dict()
         if self._resume is not None:
-            return self._resume.to_state()
-        reader = self._schedule.reader
-        index = None if reader.varies else self._schedule.index(self.epoch, self._seed())
-        return Position(self.epoch, corpus=index.describe() if index else None).to_state()
+            return self._resume.to_dict()
+        reader = self._planner.reader
+        index = None if reader.varies else self._planner.index(self.epoch, self._seed())
+        return SamplerState(self.epoch, corpus=index.describe() if index else None).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved position, under this sampler's own settings.
@@ -189,10 +189,10 @@ class PlannedSampler(CutSampler):
         Raises:
           ValueError: The state is from another corpus, or from a newer release.
         """
-        position = Position.from_state(state_dict)
-        reader = self._schedule.reader
+        position = SamplerState.from_dict(state_dict)
+        reader = self._planner.reader
         if not reader.varies and position.offset is None:
-            index = self._schedule.index(position.epoch, self._seed())
+            index = self._planner.index(position.epoch, self._seed())
             position = checked(position, index, varies=False) if index else position
         self.set_epoch(position.epoch)
         self._resume, self._iteration, self._may_reset = position, None, True
@@ -213,7 +213,7 @@ class PlannedSampler(CutSampler):
     @property
     def num_cuts(self) -> int | None:
         """The cuts of all ranks, before the sampler's own filters; None for a stream."""
-        index = self._schedule.index(self.epoch, self._seed())
+        index = self._planner.index(self.epoch, self._seed())
         return None if index is None else len(index)
 
     @property
@@ -237,16 +237,18 @@ class PlannedSampler(CutSampler):
 
     def _current(self) -> Iteration:
         if self._iteration is None:
-            start = self._resume or Position(self.epoch)
-            self._iteration = Iteration(start, self._schedule.legs(start, self._seed()), self.rank)
+            start = self._resume or SamplerState(self.epoch)
+            self._iteration = Iteration(
+                start, self._planner.segments(start, self._seed()), self.rank
+            )
         return self._iteration
 
-    def _whole_epoch(self) -> tuple[Leg, int] | None:
+    def _whole_epoch(self) -> tuple[EpochSegment, int] | None:
         if self.num_cuts is None:
             return None
         iteration = self._current()
         if iteration.place() is None:
-            iteration.open_leg()
+            iteration.open_segment()
         return iteration.place()
 
     def _seed(self) -> int:
@@ -256,7 +258,7 @@ class PlannedSampler(CutSampler):
         if process not in self._drawn_seeds:
             drawn: Any = resolve_seed(self.seed)
             if self.world_size > 1:
-                drawn = self._schedule.peers.first("seed", str(drawn))
+                drawn = self._planner.rank_check.first("seed", str(drawn))
             if drawn is None:
                 raise InputError(
                     f"With seed={self.seed!r} and no process group, the ranks would plan different"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -26,9 +25,7 @@ class ManifestReader:
         try:
             with open_best(self.path, "rb") as lines:
                 for number, line in enumerate(lines, start=1):
-                    line = line.removeprefix(codecs.BOM_UTF8).strip()
-                    if line:
-                        yield self._parse(line, number)
+                    yield from self._cuts_on(line, number)
         except (EOFError, zlib.error) as error:
             raise InputError(
                 f"{self.path} is truncated or damaged after line {number} ({error})."
@@ -37,19 +34,20 @@ class ManifestReader:
         except OSError as error:
             raise InputError(f"Cannot read the manifest {self.path}: {error}") from error
 
-    def _parse(self, line: bytes, number: int) -> Any:
+    def _cuts_on(self, line: bytes, number: int) -> list[Any]:
         try:
-            if b"\0" in line[:4]:
-                raise ValueError("it looks like UTF-16")
-            fields = decode_json_line(line.decode())
+            text = line.decode("utf-8-sig").strip()
+            if not text:
+                return []
+            fields = decode_json_line(text)
         except ValueError as error:
             raise InputError(
                 f"{self.path}, line {number} is not valid JSON ({error}). The manifest is"
-                " truncated or damaged, or is not UTF-8 with one cut a line. Write it again."
+                " truncated or damaged, or is UTF-16. Write it again, as UTF-8, one cut a line."
             ) from error
         try:
             name = fields.get("id") if isinstance(fields, dict) else None
-            return deserialize_item(fields)
+            return [deserialize_item(fields)]
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.path}, line {number} (id {name!r}) is not a cut that lhotse can read"

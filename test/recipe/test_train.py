@@ -231,7 +231,7 @@ def test_a_second_run_cannot_share_the_exp_dir(tmp_path):
 
 def test_a_file_system_without_locks_does_not_stop_a_run(tmp_path, monkeypatch):
     def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", refuse)
     with sole_writer(tmp_path / "exp", patience=0):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lhotse import CutSet
 
 from icefall_stability import StableBucketingSampler
-from icefall_stability.sampling import peers
+from icefall_stability.sampling import rank_check
 
 from .corpus import flat, ids, make_cuts, speech
 
@@ -52,6 +52,11 @@ def test_too_few_cuts_for_the_last_step(caplog):
     assert "epoch 0 is empty" in caplog.text
 
 
+class Subclass(StableBucketingSampler):
+    def __init__(self, cuts):
+        super().__init__(cuts, max_duration=50)
+
+
 def run_rank(rank, folder):
     dist.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=2, rank=rank
@@ -71,8 +76,15 @@ def run_rank(rank, folder):
             found[name] = str(error)
         dist.barrier()
     if rank == 0:
-        peers._PATIENCE = 0.1
+        rank_check._PATIENCE = 0.1
         found["alone"] = ids(StableBucketingSampler(cuts, max_duration=50))
+        Subclass(cuts.subset(first=30))  # as for validation on one rank
+    sampler = Subclass(cuts.subset(first=100 - rank))
+    dist.barrier()
+    rank_check._PATIENCE = 10
+    with pytest.raises(ValueError, match="ranks see different") as refusal:
+        ids(sampler)
+    found["subclass"] = str(refusal.value)
     (folder / f"{rank}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
 
@@ -94,5 +106,6 @@ def test_in_a_process_group_ranks_that_differ_say_so(tmp_path, monkeypatch):
     for found in (zero, one):
         assert "rank 1 has 99 cuts" in found["other cuts"]
         assert "ranks see different" in found["other seed"]
+        assert "rank 1 has 99 cuts" in found["subclass"]
     assert any("ranks see different" in found["longer stream"] for found in (zero, one))
     assert zero["alone"] == zero["same"]

@@ -1,5 +1,7 @@
 import copy
+import functools
 import json
+import multiprocessing
 from itertools import islice
 
 import pytest
@@ -103,6 +105,86 @@ def test_track_counts_through_any_read_ahead(cuts, make):
     for _ in sampler.track(loader(sampler)):
         break
     assert sampler.consumed_batches == 1
+
+
+def passing_through(method):
+    return functools.wraps(method)(lambda self: method(self))
+
+
+class Decorated(StableBucketingSampler):
+    @passing_through
+    @passing_through
+    def __next__(self):
+        return super().__next__()
+
+
+class Generating(StableBucketingSampler):
+    def __iter__(self):
+        super().__iter__()
+        while batch := next(self, None):
+            yield batch
+
+
+class Dropping(StableBucketingSampler):
+    def __next__(self):
+        batch = super().__next__()
+        return batch if len(batch) % 2 else next(self)
+
+
+class Merging(StableBucketingSampler):
+    def __next__(self):
+        return super().__next__() + super().__next__()
+
+
+class Wrapper:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        yield from self.sampler
+
+
+def assert_resumes_after_each_batch(make, sampler, delivered):
+    whole, states = ids(make()), [saved(sampler) for _ in delivered]
+    assert len(states) == len(whole) > 5
+    for number, state in enumerate(states, start=1):
+        assert ids(resumed(make(), state)) == whole[number:]
+
+
+@pytest.mark.parametrize("kind", [Decorated, Generating, Dropping, Merging])
+@pytest.mark.parametrize("workers, tracked", [(2, False), (2, True), (0, True)])
+def test_a_subclass_resumes_at_the_right_batch(kind, workers, tracked):
+    make = functools.partial(kind, POOL, max_duration=100, shuffle=True)
+    sampler = make()
+    train = DataLoader(Ids(), sampler=sampler, batch_size=None, num_workers=workers)
+    assert_resumes_after_each_batch(make, sampler, sampler.track(train) if tracked else train)
+
+
+def test_a_wrapped_sampler_resumes_at_the_right_batch(build):
+    sampler = build(POOL)
+    assert_resumes_after_each_batch(lambda: build(POOL), sampler, loader(Wrapper(Wrapper(sampler))))
+
+
+def test_track_counts_through_a_wrapper_that_reads_ahead(build):
+    class Eager(Wrapper):
+        def __iter__(self):
+            yield from list(self.sampler)
+
+    sampler = build(POOL)
+    delivered = sampler.track(loader(Eager(sampler)))
+    assert_resumes_after_each_batch(lambda: build(POOL), sampler, delivered)
+
+
+@pytest.mark.parametrize("wrapper", [ZipSampler, RoundRobinSampler])
+def test_lhotses_wrappers_lose_no_prefetched_batch(cuts, build, wrapper):
+    def make():
+        return wrapper(build(cuts), build(make_cuts(speech(200), "other")))
+
+    sampler, others = make(), set(multiprocessing.active_children())
+    seen = flat(islice(loader(sampler), 5))
+    assert set(multiprocessing.active_children()) <= others, "the sampler keeps the workers alive"
+    rest = flat(ids(resumed(make(), sampler.state_dict())))
+    assert sorted(seen + rest) == sorted(flat(ids(make())))
 
 
 def test_a_state_from_the_end_of_an_epoch(cuts, make, caplog):

@@ -7,7 +7,7 @@ import copy
 import logging
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Position:
+class SamplerState:
     """How far an epoch has come. The defaults are its start."""
 
     epoch: int
@@ -41,14 +41,27 @@ class Position:
     done: str = ""
     """Bitmap of the cuts that are not to come again. Other settings plan the rest anew."""
 
-    def to_state(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self)}
+    def to_dict(self) -> dict[str, Any]:
+        """The stored form. Its keys are fixed, whatever the fields are called."""
+        return {
+            "version": VERSION,
+            "epoch": self.epoch,
+            "batches": self.batches,
+            "cuts": self.cuts,
+            "finished": self.finished,
+            "offset": self.offset,
+            "corpus": copy.copy(self.corpus),
+            "plan": self.plan,
+            "step": self.step,
+            "before": self.before,
+            "done": self.done,
+        }
 
     @classmethod
-    def from_state(cls, state: Any) -> Position:
+    def from_dict(cls, state: Any) -> SamplerState:
         """Read our own state or lhotse's, and leave it unchanged.
 
-        >>> Position.from_state(Position(epoch=3, batches=7).to_state()).batches
+        >>> SamplerState.from_dict(SamplerState(epoch=3, batches=7).to_dict()).batches
         7
         """
         if not isinstance(state, Mapping):
@@ -57,7 +70,18 @@ class Position:
             if "diagnostics" in state and "samplers" not in state:
                 return cls._from_lhotse(state)
             check_version(state["version"], VERSION, "The sampler's state")
-            return cls(**{f.name: copy.deepcopy(state[f.name]) for f in fields(cls)})
+            return cls(
+                epoch=state["epoch"],
+                batches=state["batches"],
+                cuts=state["cuts"],
+                finished=state["finished"],
+                offset=state["offset"],
+                corpus=copy.copy(state["corpus"]),
+                plan=state["plan"],
+                step=state["step"],
+                before=state["before"],
+                done=state["done"],
+            )
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"This is not the state of one sampler ({type(error).__name__}: {error}); it has"
@@ -65,7 +89,7 @@ class Position:
             ) from error
 
     @classmethod
-    def _from_lhotse(cls, state: Mapping[str, Any]) -> Position:
+    def _from_lhotse(cls, state: Mapping[str, Any]) -> SamplerState:
         epoch, epochs = state["epoch"], state["diagnostics"]["stats_per_epoch"]
         stats = epochs.get(epoch) or epochs.get(str(epoch)) or {"kept_cuts": 0, "kept_batches": 0}
         cuts = stats["kept_cuts"] * state["world_size"]

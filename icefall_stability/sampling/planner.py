@@ -1,4 +1,4 @@
-"""Turns a source and a position into the legs that are left of the epoch."""
+"""Turns a source and a position into the segments that are left of the epoch."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from lhotse.dataset.dataloading import get_rank
 
 from ..err import InputError
 from .index import Index
-from .leg import Leg, checked, join
-from .peers import Peers
 from .plan import ORDINARY_SECONDS, Limits, Plan, typical_duration
-from .position import Position
+from .rank_check import RankCheck
 from .reader import NO_CUTS, Reader
+from .segment import EpochSegment, checked, join
 from .source import PrivateRandom, Windows
+from .state import SamplerState
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ _MOST_REJECTED = 1_000_000  # cuts in a row, after which an endless source is gi
 
 
 @dataclass
-class Schedule:
+class EpochPlanner:
     """Everything that decides an epoch's batches, other than the seed and the position."""
 
     reader: Reader
-    planner: Callable[..., Plan]
+    make_plan: Callable[..., Plan]
     limits: Limits
-    peers: Peers
+    rank_check: RankCheck
     world_size: int
     shuffle: bool
     drop_last: bool
@@ -46,7 +46,7 @@ class Schedule:
     def index(self, epoch: int, seed: int) -> Index | None:
         return self.reader.index(epoch, self._source_seed(epoch, seed))
 
-    def legs(self, start: Position, seed: int) -> Iterator[tuple[Index, Leg]]:
+    def segments(self, start: SamplerState, seed: int) -> Iterator[tuple[Index, EpochSegment]]:
         index = self.index(start.epoch, seed)
         if start.corpus and start.cuts and (index is None) == (start.offset is None):
             logger.warning(
@@ -58,18 +58,18 @@ class Schedule:
             return
         if start.offset is not None:
             start = replace(start, offset=None, corpus=None)
-        leg = self._leg(index, checked(start, index, self.reader.varies), seed, last=True)
-        if leg.filtered.all():
+        segment = self._segment(index, checked(start, index, self.reader.varies), seed, last=True)
+        if segment.filtered.all():
             raise InputError(f"The sampler's filter rejects all {len(index):,} cuts.")
-        self._warn_if_empty(start, len(leg))
-        yield index, leg
+        self._warn_if_empty(start, len(segment))
+        yield index, segment
 
-    def _windows(self, start: Position, seed: int) -> Iterator[tuple[Index, Leg]]:
+    def _windows(self, start: SamplerState, seed: int) -> Iterator[tuple[Index, EpochSegment]]:
         if start.finished:
             self._warn_if_empty(start, 0)
             return
         if start.offset is None:
-            start = Position(start.epoch, start.batches, start.cuts, offset=start.cuts)
+            start = SamplerState(start.epoch, start.batches, start.cuts, offset=start.cuts)
         source_seed, offset = self._source_seed(start.epoch, seed), start.offset or 0
         rows, private = (
             self.reader.source.rows(start.epoch, source_seed),
@@ -89,25 +89,25 @@ class Schedule:
                 )
             index = Index(window)
             start = checked(start, index, self.reader.varies or private.was_used)
-            leg = self._leg(index, start, seed, last)
-            barren = barren + len(index) if leg.filtered.all() else 0
+            segment = self._segment(index, start, seed, last)
+            barren = barren + len(index) if segment.filtered.all() else 0
             hopeless = self.reader.source.endless and barren >= _MOST_REJECTED
             if hopeless or (last and barren == offset + len(index) > 0):
                 raise InputError(f"The sampler's filter rejects all of {barren:,} cuts in a row.")
-            yield index, leg
+            yield index, segment
             offset += len(index)
-            end = leg.position(len(leg))
-            start = Position(start.epoch, end.batches, end.cuts, offset=offset)
+            end = segment.state_after(len(segment))
+            start = SamplerState(start.epoch, end.batches, end.cuts, offset=offset)
             del window, index
         self._warn_if_empty(first, start.batches - first.batches)
 
-    def _leg(self, index: Index, start: Position, seed: int, last: bool) -> Leg:
+    def _segment(self, index: Index, start: SamplerState, seed: int, last: bool) -> EpochSegment:
         epoch, offset = start.epoch, start.offset or 0
 
         def plan(durations: np.ndarray) -> Plan:
             if not len(durations):
                 return Plan(np.zeros(0, np.int64), np.zeros((0, self.world_size, 2), np.int64))
-            whole = self.planner(
+            whole = self.make_plan(
                 durations,
                 self.limits,
                 np.random.default_rng([_PLAN, seed, epoch if self.shuffle else 0, offset]),
@@ -122,15 +122,15 @@ class Schedule:
             return whole.thinned(self.skip_share, skips)
 
         filtered = self._filtered(index, _derive(_FILTER, seed, epoch, offset))
-        leg = join(index, start, filtered, plan, last)
-        self.peers.confirm(
+        segment = join(index, start, filtered, plan, last)
+        self.rank_check.confirm(
             f"{epoch}/{offset}/{start.batches}/{len(self.filters)}",
             f"{len(index):,} cuts{'' if last else ' in a window'} (fingerprint"
-            f" {index.fingerprint}) in {len(leg):,} steps (plan {leg.digest})",
+            f" {index.fingerprint}) in {len(segment):,} steps (plan {segment.digest})",
             wait=offset == 0,
         )
         self._warn_of_long_cuts(index, filtered)
-        return leg
+        return segment
 
     def _filtered(self, index: Index, seed: int) -> np.ndarray:
         filtered = np.zeros(len(index), bool)
@@ -150,7 +150,7 @@ class Schedule:
         rank = get_rank() if self.world_size == 1 else 0
         return _derive(_SOURCE, seed, epoch, rank, worker.id if worker else 0)
 
-    def _warn_if_empty(self, start: Position, batches: int) -> None:
+    def _warn_if_empty(self, start: SamplerState, batches: int) -> None:
         if batches:
             return
         if start.batches:

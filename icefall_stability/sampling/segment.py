@@ -1,4 +1,4 @@
-"""A leg: a plan and the step at which to join it. An epoch has one, or one for each window."""
+"""A plan and the step at which to join it. An epoch has one segment, or one for each window."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from ..err import InputError
 from .index import Index
 from .plan import Plan
-from .position import Position, pack_bits, unpack_bits
+from .state import SamplerState, pack_bits, unpack_bits
 
 FILTERED = "rejected by the sampler's filter"
 
@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Leg:
+class EpochSegment:
     """Holds no cuts, so it can outlive its window while its batches wait in a loader's queue."""
 
     plan: Plan
-    start: Position
+    start: SamplerState
     """The position at ``first_step``."""
     first_step: int
     durations: np.ndarray
@@ -33,7 +33,7 @@ class Leg:
     before: np.ndarray
     filtered: np.ndarray
     last: bool
-    """The epoch ends with this leg."""
+    """The epoch ends with this segment."""
 
     def __len__(self) -> int:
         return len(self.plan) - self.first_step
@@ -43,10 +43,10 @@ class Leg:
         return self.plan.digest()
 
     def to_come(self, batches: int) -> np.ndarray:
-        """The cuts that are left, for all ranks, after ``batches`` of this leg."""
+        """The cuts that are left, for all ranks, after ``batches`` of this segment."""
         return self.plan.cuts_in(self.plan.spans[self.first_step + batches :])
 
-    def position(self, batches: int) -> Position:
+    def state_after(self, batches: int) -> SamplerState:
         step = self.first_step + batches
         done = self.before | ~self.filtered
         done[self.to_come(batches)] = False
@@ -74,7 +74,7 @@ class Leg:
         }
 
 
-def checked(start: Position, index: Index, varies: bool) -> Position:
+def checked(start: SamplerState, index: Index, varies: bool) -> SamplerState:
     """``start`` if it was saved over these cuts, else what can be kept of it, or an error."""
     saved, now = start.corpus, index.describe()
     if saved is None or saved["fingerprint"] == now["fingerprint"]:
@@ -99,27 +99,29 @@ def checked(start: Position, index: Index, varies: bool) -> Position:
 
 def join(
     index: Index,
-    start: Position,
+    start: SamplerState,
     filtered: np.ndarray,
-    planner: Callable[[np.ndarray], Plan],
+    make_plan: Callable[[np.ndarray], Plan],
     last: bool,
-) -> Leg:
+) -> EpochSegment:
     """Plan the cuts of ``index``, and find where ``start`` falls in the plan."""
 
-    def leg(before: np.ndarray, step: int) -> Leg:
+    def segment(before: np.ndarray, step: int) -> EpochSegment:
         numbers = np.flatnonzero(~(before | filtered))
-        plan = planner(index.durations[numbers])
+        plan = make_plan(index.durations[numbers])
         plan = replace(plan, order=numbers[plan.order])
-        return Leg(plan, start, step, index.durations, index.describe(), before, filtered, last)
+        return EpochSegment(
+            plan, start, step, index.durations, index.describe(), before, filtered, last
+        )
 
     if start.corpus is not None and start.plan is not None:
-        same = leg(unpack_bits(start.before, len(index)), start.step)
+        same = segment(unpack_bits(start.before, len(index)), start.step)
         if same.digest == start.plan:
             return same
         if start.step or start.before or start.finished:
-            return leg(unpack_bits(start.done, len(index)), 0)
+            return segment(unpack_bits(start.done, len(index)), 0)
 
-    fresh = leg(np.zeros(len(index), bool), 0)
+    fresh = segment(np.zeros(len(index), bool), 0)
     if start.finished:
         fresh.first_step = len(fresh.plan)
     elif start.offset is None:

@@ -6,7 +6,9 @@ would have to be ordered with the training loop's own. The store has neither pro
 
 from __future__ import annotations
 
+import inspect
 import os
+import sys
 import time
 import traceback
 from collections import Counter
@@ -22,19 +24,14 @@ _CONFLICT = 1 << 24  # added to the count of ranks that have arrived, so one num
 _built_at: Counter[str] = Counter()
 
 
-class Peers:
+class RankCheck:
     """The samplers that the same line of code built on the other ranks."""
 
-    def __init__(self, world_size: int, rank: int) -> None:
+    def __init__(self, world_size: int, rank: int, sampler_class: type) -> None:
         self._world_size, self._rank = world_size, rank
         self._seen: set[str] = set()
         self._worth_waiting = True
-        here = os.path.dirname(__file__)
-        site = next(
-            f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-            for frame, line in traceback.walk_stack(None)
-            if os.path.dirname(frame.f_code.co_filename) != here
-        )
+        site = _line_that_builds(sampler_class)
         _built_at[site] += world_size > 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._prefix = f"icefall_stability/sampler/{restart}/{site}/{_built_at[site]}"
@@ -75,6 +72,19 @@ class Peers:
         if torch.utils.data.get_worker_info() is not None:
             return None
         return dist.distributed_c10d._get_default_store()
+
+
+def _line_that_builds(sampler_class: type) -> str:
+    """The first caller outside the constructors, those of subclasses and decorators included."""
+    constructors = {RankCheck.__init__.__code__}
+    for base in sampler_class.__mro__:
+        function = vars(base).get("__init__")
+        while inspect.isfunction(function):
+            constructors.add(function.__code__)
+            function = getattr(function, "__wrapped__", None)
+    stack = traceback.walk_stack(sys._getframe(1))
+    frame, line = next(call for call in stack if call[0].f_code not in constructors)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
 
 
 def _disagreement(views: str) -> InputError:
