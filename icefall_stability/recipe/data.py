@@ -112,5 +112,4 @@ def plain_loader(cuts: CutSet, settings: Settings) -> Any:
 
 def _place() -> dict[str, Any]:
     """Left to itself, lhotse would believe a stray RANK in the environment."""
-    group = RankGroup()
-    return {"world_size": group.world_size, "rank": group.rank}
+    return {"world_size": RankGroup().world_size, "rank": RankGroup().rank}

@@ -39,8 +39,7 @@ def store_features(cuts: list[MonoCut], manifest: Path, archives: Path) -> None:
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map
         done = (cut for shard in run(_store_shard, shards, paths) for cut in shard)
-        bar = stack.enter_context(tqdm(done, archives.name, len(cuts), disable=None))
-        write_manifest(manifest, bar)
+        write_manifest(manifest, tqdm(done, archives.name, len(cuts), disable=None))
 
 
 def usable_cores() -> int:

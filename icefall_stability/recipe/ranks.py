@@ -51,7 +51,7 @@ def _join_torchrun(work: Callable[[], None], processes: int | None) -> None:
 
 
 def _name_this_attempt(store: Any, this_rank: int, size: int) -> str:
-    """A new name that all living ranks share.
+    """A new name that all living ranks share, without which a restart can hang.
 
     torchrun's store outlives a restart, with the addresses of the dead workers in it, and its
     own count of restarts can differ between machines. So each rank asks under a name of its
@@ -96,7 +96,7 @@ def _child(this_rank: int, work: Callable[[], None], processes: int, folder: Pat
 
 
 def _die_with_parent() -> None:
-    """Orphans would train on, and race the restarted run for its files."""
+    """Orphans would train on. torch only sends them SIGINT, which a background job ignores."""
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()

@@ -207,7 +207,7 @@ class PlannedSampler(CutSampler):
     def consumed_batches(self) -> int:
         """This rank's batches consumed in this epoch, those before a resume included."""
         if self._iteration is not None:
-            return self._iteration.start.batches + self._iteration.consumed
+            return self._iteration.start.batches + self._iteration.deliveries.consumed
         return self._resume.batches if self._resume else 0
 
     @property
@@ -238,9 +238,8 @@ class PlannedSampler(CutSampler):
     def _current(self) -> Iteration:
         if self._iteration is None:
             start = self._resume or SamplerState(self.epoch)
-            self._iteration = Iteration(
-                start, self._planner.segments(start, self._seed()), self.rank
-            )
+            segments = self._planner.segments(start, self._seed())
+            self._iteration = Iteration(start, segments, self.rank)
         return self._iteration
 
     def _whole_epoch(self) -> tuple[EpochSegment, int] | None:
@@ -272,5 +271,5 @@ class PlannedSampler(CutSampler):
         stats = self.diagnostics.current_epoch_stats
         cuts, _, batches = sum(iteration.skipped.values(), np.zeros(3))
         stats.discarded_cuts, stats.discarded_batches = int(cuts), int(batches)
-        stats.kept_batches = iteration.start.batches + iteration.handed
+        stats.kept_batches = iteration.start.batches + iteration.deliveries.handed
         stats.kept_cuts = iteration.start.cuts // self.world_size + iteration.handed_cuts

@@ -22,8 +22,7 @@ class Deliveries:
         self._items = array("q")
         """The item of each batch that the loader's present pass has drawn."""
         self._loader: dict[str, Any] = {}
-        self._tracked = 0
-        self._tracks_own_loader = False
+        self._tracked, self._tracks_own_loader = 0, False
 
     def note_handed(self) -> None:
         self.handed += 1

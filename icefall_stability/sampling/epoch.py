@@ -23,38 +23,27 @@ class Iteration:
         self, start: SamplerState, segments: Iterator[tuple[Index, EpochSegment]], rank: int
     ) -> None:
         self.start = start
-        self.handed_cuts = 0
         self.deliveries = Deliveries()
         self.is_begun = self.exhausted = False
         self.planned = np.zeros(4)
         """Cuts, seconds, padded seconds and batches of all ranks, in the segments so far."""
         self.skipped: dict[str, np.ndarray] = {}
-        self.repeated = 0
-        self.done_before = 0
+        self.handed_cuts = self.repeated = self.done_before = 0
         self._source, self._rank = segments, rank
         self._segments: deque[tuple[int, EpochSegment]] = deque()
         self._index: Index | None = None
+        self._planned_batches = 0
         self._copies: dict[tuple[int, int], int] = {}
         self._error: BaseException | None = None
 
-    @property
-    def handed(self) -> int:
-        return self.deliveries.handed
-
-    @property
-    def consumed(self) -> int:
-        return self.deliveries.consumed
-
     def next_rows(self) -> list[Row]:
         self.is_begun = True
-        while not self._segments or self.handed == self._segments[-1][0] + len(
-            self._segments[-1][1]
-        ):
+        while self.deliveries.handed == self._planned_batches:
             if not self.open_segment():
                 self.exhausted = True
                 raise StopIteration
         began, segment = self._segments[-1]
-        step = segment.first_step + self.handed - began
+        step = segment.first_step + self.deliveries.handed - began
         assert self._index is not None
         rows = self._index.rows(segment.plan.batch(step, self._rank))
         copy = self._copies.get((step, self._rank))
@@ -75,8 +64,10 @@ class Iteration:
         except Exception as error:
             self._error = error
             raise
-        self._segments.append((self.handed, segment))
-        while len(self._segments) > 1 and self._segments[1][0] < self.handed - _DEEPEST_PREFETCH:
+        began = self._planned_batches
+        self._planned_batches += len(segment)
+        self._segments.append((began, segment))
+        while len(self._segments) > 1 and self._segments[1][0] < began - _DEEPEST_PREFETCH:
             self._segments.popleft()
         self._copies = segment.plan.copies()
         self._count(segment)
@@ -84,7 +75,7 @@ class Iteration:
 
     def place(self) -> tuple[EpochSegment, int] | None:
         """The segment of the last consumed batch, and how many of its batches are consumed."""
-        consumed = self.consumed
+        consumed = self.deliveries.consumed
         for began, segment in self._segments:
             if consumed <= began + len(segment):
                 return segment, max(0, consumed - began)
@@ -112,7 +103,7 @@ class Iteration:
             f"Epoch {self.start.epoch}{', windows read so far' if streaming else ''}:"
             f" {cuts:,.0f} cuts ({seconds / 3600:.2f} h) in {batches:,.0f} batches {scope},"
             f" {max(0.0, 1 - seconds / padded) if padded else 0:.1%} padding",
-            f"  consumed: {self.start.batches + self.consumed:,} batches a rank"
+            f"  consumed: {self.start.batches + self.deliveries.consumed:,} batches a rank"
             + (f", {self.start.batches:,} of them before the resume" if self.start.batches else ""),
         ]
         if self.done_before:

@@ -37,9 +37,7 @@ class ManifestReader:
     def _cuts_on(self, line: bytes, number: int) -> list[Any]:
         try:
             text = line.decode("utf-8-sig").strip()
-            if not text:
-                return []
-            fields = decode_json_line(text)
+            fields = decode_json_line(text) if text else None
         except ValueError as error:
             raise InputError(
                 f"{self.path}, line {number} is not valid JSON ({error}). The manifest is"
@@ -47,7 +45,7 @@ class ManifestReader:
             ) from error
         try:
             name = fields.get("id") if isinstance(fields, dict) else None
-            return [deserialize_item(fields)]
+            return [deserialize_item(fields)] if text else []
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.path}, line {number} (id {name!r}) is not a cut that lhotse can read"

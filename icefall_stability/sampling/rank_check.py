@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 import time
 import traceback
 from collections import Counter
@@ -76,13 +75,13 @@ class RankCheck:
 
 def _line_that_builds(sampler_class: type) -> str:
     """The first caller outside the constructors, those of subclasses and decorators included."""
-    constructors = {RankCheck.__init__.__code__}
+    constructors = {_line_that_builds.__code__, RankCheck.__init__.__code__}
     for base in sampler_class.__mro__:
         function = vars(base).get("__init__")
         while inspect.isfunction(function):
             constructors.add(function.__code__)
             function = getattr(function, "__wrapped__", None)
-    stack = traceback.walk_stack(sys._getframe(1))
+    stack = traceback.walk_stack(inspect.currentframe())
     frame, line = next(call for call in stack if call[0].f_code not in constructors)
     return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
 

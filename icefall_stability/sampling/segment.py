@@ -107,12 +107,10 @@ def join(
     """Plan the cuts of ``index``, and find where ``start`` falls in the plan."""
 
     def segment(before: np.ndarray, step: int) -> EpochSegment:
-        numbers = np.flatnonzero(~(before | filtered))
-        plan = make_plan(index.durations[numbers])
+        durations, numbers = index.durations, np.flatnonzero(~(before | filtered))
+        plan = make_plan(durations[numbers])
         plan = replace(plan, order=numbers[plan.order])
-        return EpochSegment(
-            plan, start, step, index.durations, index.describe(), before, filtered, last
-        )
+        return EpochSegment(plan, start, step, durations, index.describe(), before, filtered, last)
 
     if start.corpus is not None and start.plan is not None:
         same = segment(unpack_bits(start.before, len(index)), start.step)

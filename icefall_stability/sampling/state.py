@@ -7,7 +7,7 @@ import copy
 import logging
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ import numpy as np
 from ..err import InputError, check_version
 
 VERSION = 1
+# The stored name of each field, in the fields' order. These never change.
+_KEYS = "epoch", "batches", "cuts", "finished", "offset", "corpus", "plan", "step", "before", "done"
 
 logger = logging.getLogger(__name__)
 
@@ -42,20 +44,7 @@ class SamplerState:
     """Bitmap of the cuts that are not to come again. Other settings plan the rest anew."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The stored form. Its keys are fixed, whatever the fields are called."""
-        return {
-            "version": VERSION,
-            "epoch": self.epoch,
-            "batches": self.batches,
-            "cuts": self.cuts,
-            "finished": self.finished,
-            "offset": self.offset,
-            "corpus": copy.copy(self.corpus),
-            "plan": self.plan,
-            "step": self.step,
-            "before": self.before,
-            "done": self.done,
-        }
+        return {"version": VERSION, **dict(zip(_KEYS, astuple(self)))}
 
     @classmethod
     def from_dict(cls, state: Any) -> SamplerState:
@@ -70,18 +59,7 @@ class SamplerState:
             if "diagnostics" in state and "samplers" not in state:
                 return cls._from_lhotse(state)
             check_version(state["version"], VERSION, "The sampler's state")
-            return cls(
-                epoch=state["epoch"],
-                batches=state["batches"],
-                cuts=state["cuts"],
-                finished=state["finished"],
-                offset=state["offset"],
-                corpus=copy.copy(state["corpus"]),
-                plan=state["plan"],
-                step=state["step"],
-                before=state["before"],
-                done=state["done"],
-            )
+            return cls(*(copy.deepcopy(state[key]) for key in _KEYS))
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"This is not the state of one sampler ({type(error).__name__}: {error}); it has"

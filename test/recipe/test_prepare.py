@@ -100,6 +100,19 @@ def test_a_damaged_file_is_named_and_the_mended_corpus_prepares(
     assert main([*command, "--speed-perturb", "0"]) == 0
 
 
+def test_a_pool_writes_the_features_that_one_process_does(corpus_dir, tmp_path, monkeypatch):
+    def features(name):
+        corpus = prepare(tmp_path / name, corpus_dir, speed_perturb=False)
+        cuts = load_manifest_lazy(corpus.manifest("train"))
+        return [(cut.id, cut.load_features().tobytes()) for cut in cuts]
+
+    alone = features("alone")
+    monkeypatch.setattr("icefall_stability.recipe.features.usable_cores", lambda: 2)
+    monkeypatch.setattr("icefall_stability.recipe.features._CUTS_PER_ARCHIVE", 6)
+    monkeypatch.setattr("icefall_stability.recipe.features._SECONDS_PER_JOB", 6)
+    assert features("pool") == alone
+
+
 def test_stereo_wav_at_another_rate_is_converted(corpus_dir, tmp_path):
     (corpus_dir / CHAPTER / "1-7-0000.flac").unlink()
     audio = tones("A B", 44100)
