@@ -12,17 +12,25 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..doctor.alignment import DEFAULT_FRAME_SHIFT, LOSSES, Alignable
-from ..doctor.data.check import Checked, check_loading, check_manifests
+from ..doctor.data.manifest import open_manifests
 from ..doctor.data.report import as_json, as_text
 from ..doctor.terminal import show
 from ..err import InputError
 
+if TYPE_CHECKING:
+    from ..doctor.data.check import Checked
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cuts", nargs="+", metavar="CUTS", help="cut manifests: .jsonl or .json, gzipped or not")
+    add(
+        "cuts", nargs="+", metavar="CUTS", help="cut manifests (.jsonl, .json, .gz) or Shar folders"
+    )
+    add("--no-text", action="store_true", help="for noise and other data without transcripts")
+    add("--on-the-fly-feats", action="store_true", help="training loads audio, not stored features")
     add("--bpe-model", metavar="M", help="a SentencePiece model (default: tokens are characters)")
     add("--loss", choices=LOSSES, default="ctc", help="use ctc if you train both (default: ctc)")
     add(
@@ -38,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for cuts that have no features yet (default: %(default)s)",
     )
-    add("--read-data", action="store_true", help="load each cut's features, or else its audio")
+    add("--read-data", action="store_true", help="load each cut's features or audio")
     add(
         "--num-jobs",
         type=int,
@@ -60,17 +68,26 @@ def run(args: argparse.Namespace) -> int:
     rule = Alignable(
         args.bpe_model, loss=args.loss, subsampling=args.subsampling, frame_shift=args.frame_shift
     )
-    results = check_manifests(args.cuts, rule)
+    manifests = open_manifests(args.cuts)
+    if args.write_clean and (shard := next((m.path for m in manifests if m.shar), None)):
+        raise InputError(
+            f"{shard} is a Shar shard, whose lines must stay in step with its tars. Leave out"
+            " --write-clean, and filter the cuts that --json names."
+        )
+    # Only now, so that unusable input is refused without the seconds and memory that torch takes.
+    from ..doctor.data.check import check_loading, check_manifests
+
+    results = check_manifests(manifests, None if args.no_text else rule, args.on_the_fly_feats)
     if args.read_data:
-        check_loading(results, args.num_jobs)
-    for manifest in (result.manifest for result in results):
+        check_loading(results, args.num_jobs, with_text=not args.no_text)
+    for manifest in manifests:
         if not manifest.lhotse_opens_it():
             print(
                 f"Note: {manifest.path} has blank lines or is not plain UTF-8, so lhotse will"
                 " refuse it. It reads the copy that --write-clean makes.",
                 file=sys.stderr,
             )
-    assumed = {key: getattr(args, key) for key in ("bpe_model", "loss", "read_data")}
+    assumed = {key: getattr(args, key) for key in ("bpe_model", "loss", "read_data", "no_text")}
     try:
         if args.write_clean:
             _write_clean(results)

@@ -1,16 +1,30 @@
 """Small lhotse cuts."""
 
+import math
 import random
 
 from lhotse import Features, MonoCut, SupervisionSegment
+from lhotse.utils import compute_num_frames
 
 WORDS = ["THE", "QUICK", "BROWN", "FOX", "JUMPS", "OVER", "A", "LAZY", "DOG", "LOOKS", "SEEN"]
 
 
 def make_cut(name, seconds=5.0, *texts, speaker=None, num_features=80):
     """One supervision for each text, one after the other. The features are on no disk."""
+    frames = compute_num_frames(seconds, 0.01, 16000) if math.isfinite(seconds) else 0
     features = Features(
-        "fbank", 0, num_features, 0.01, 16000, 0.0, seconds, "numpy_files", "gone", "x.npy", name, 0
+        "fbank",
+        frames,
+        num_features,
+        0.01,
+        16000,
+        0.0,
+        seconds,
+        "numpy_files",
+        "gone",
+        "x.npy",
+        name,
+        0,
     )
     span = seconds / max(1, len(texts))
     speech = [

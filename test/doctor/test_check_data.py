@@ -183,5 +183,5 @@ def test_a_decoder_that_takes_its_process_down(check_data, monkeypatch):
     if multiprocessing.get_start_method() != "fork":
         pytest.skip("the fault reaches the workers by fork")
     monkeypatch.setattr(loading, "_CHUNK", 2)
-    monkeypatch.setattr(loading, "_read_cut", lambda raw: raw["id"] == "cut-2" and os._exit(1))
+    monkeypatch.setattr(loading, "_load_cut", lambda cut, task: cut.id == "cut-2" and os._exit(1))
     assert named(check_data(make_corpus(8), "--read-data")) == {("cut-2", "unreadable")}

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ...err import InputError
 from ..alignment import Alignable
-from .manifest import CutFacts, Manifest, parse_cut
+from .cut_faults import build_cut, refusal, source_faults, text_faults
+from .layouts import Layout, UsualLayout
+from .loading import Task, lhotse_quiet, load_all
+from .manifest import Manifest, parse_fields
 from .outliers import Corpus
-from .problems import ERROR, WARNING, Problem
+from .problems import ERROR, WARNING, Fault, Problem, describe
 
-_TOLERANCE = 2e-3  # seconds, as in lhotse's validate_for_asr
-_UNLOADABLE = ("broken_line", "bad_duration", "no_data")
+FirstSeen = dict[str, tuple[Manifest, int]]  # the file and the line of each cut ID
 
 
 @dataclass
@@ -23,9 +25,19 @@ class Checked:
 
     manifest: Manifest
     corpus: Corpus
+    """The cuts whose duration is known."""
     num_cuts: int = 0
     problems: list[Problem] = field(default_factory=list)
+    source: str = "features"
+    """What training loads: ``features`` or ``audio``."""
+    loadable: dict[int, tuple[str, Layout]] = field(default_factory=dict)
+    """By line, the ID and the layout of each cut that lhotse would go on to load."""
+    source_faults: dict[int, dict[str, Fault]] = field(default_factory=dict)
+    """By line and source: what becomes a problem once the source is known."""
     cleaned: Path | None = None
+
+    def add(self, cut_id: str | None, fault: Fault, line: int) -> None:
+        self.problems.append(Problem(cut_id, *fault, self.manifest.path, line))
 
     def dropped(self) -> set[int]:
         """The lines with an error."""
@@ -38,93 +50,93 @@ class Checked:
         return seconds + [0.0] * (self.num_cuts - len(self.corpus.ids))
 
 
-def check_manifests(paths: Sequence[str], rule: Alignable) -> list[Checked]:
-    """All the checks that need no audio or features."""
-    unique = {Path(path).resolve(): path for path in paths}
-    manifests = [Manifest(path) for path in unique.values()]
-    earlier: list[tuple[str, dict[str, int]]] = []
-    return [_check_manifest(manifest, rule, earlier) for manifest in manifests]
+def check_manifests(
+    manifests: Sequence[Manifest], rule: Alignable | None, on_the_fly: bool
+) -> list[Checked]:
+    """All the checks that need no audio or features. Without a rule, text is not looked at."""
+    seen: FirstSeen = {}
+    corpora: dict[str, list[Checked]] = defaultdict(list)
+    with lhotse_quiet():
+        results = [_check_manifest(manifest, rule, seen) for manifest in manifests]
+    for result in results:
+        corpora[result.manifest.corpus].append(result)
+    for shards in corpora.values():
+        counts = Counter(layout for shard in shards for _, layout in shard.loadable.values())
+        usual = UsualLayout(counts, on_the_fly, mono=rule is not None)
+        faults = {layout: usual.fault(layout) for layout in counts}
+        for shard in shards:
+            _check_layouts(shard, usual.source, faults)
+            # `lhotse shar compute-features` adds tars, and leaves the manifests as they are.
+            if "features" in shard.manifest.shar and not on_the_fly:
+                shard.source = "features"
+    return results
 
 
-def check_loading(results: Sequence[Checked], num_jobs: int) -> None:
+def check_loading(results: Sequence[Checked], num_jobs: int, with_text: bool) -> None:
     """Add the faults that loading each cut reveals."""
-    from .loading import read_all
 
-    def lines() -> Iterator[tuple[str, int, str]]:
+    def tasks() -> Iterator[Task]:
         for result in results:
-            skipped = {p.line for p in result.problems if p.kind in _UNLOADABLE}
-            for number, text in result.manifest.lines():
-                if number not in skipped:
-                    yield result.manifest.path, number, text
+            lines = (line for line in result.manifest.lines() if line[0] in result.loadable)
+            yield from Task.split(result.manifest, result.source, with_text, lines)
 
     by_path = {result.manifest.path: result for result in results}
-    for problem in read_all(lines(), sum(r.num_cuts for r in results), num_jobs):
-        by_path[problem.file].problems.append(problem)
+    for path, line, fault in load_all(tasks(), sum(len(r.loadable) for r in results), num_jobs):
+        by_path[path].add(by_path[path].loadable[line][0], fault, line)
 
 
-def _check_manifest(
-    manifest: Manifest, rule: Alignable, earlier: list[tuple[str, dict[str, int]]]
-) -> Checked:
-    path, number = manifest.path, 0
-    result = Checked(manifest, Corpus(path))
-    problems = result.problems
-    seen: dict[str, int] = {}
+def _check_manifest(manifest: Manifest, rule: Alignable | None, seen: FirstSeen) -> Checked:
+    result, number = Checked(manifest, Corpus(manifest.path)), 0
     for number, text in manifest.lines():
+        fields = {}
         try:
-            cut = parse_cut(text)
-        except ValueError as error:
-            problems.append(Problem(None, "broken_line", ERROR, str(error), path, number))
-            if not result.num_cuts and len(problems) >= 100:
-                break
-            continue
-        result.num_cuts += 1
-        for fault in _faults(cut, rule):
-            problems.append(Problem(cut.id, *fault, path, number))
-        if 0 < cut.duration < math.inf:
-            result.corpus.add(cut, number)
-        first = seen.setdefault(cut.id, number)
-        if first != number:
-            message = f"the same ID is on line {first}"
-            problems.append(Problem(cut.id, "duplicate_id", ERROR, message, path, number))
-        for other, ids in earlier:  # a warning: one file may be a subset of another on purpose
-            if cut.id in ids:
-                message = f"the same ID is in {other}:{ids[cut.id]}"
-                problems.append(Problem(cut.id, "duplicate_id", WARNING, message, path, number))
-                break
+            fields = parse_fields(text)
+            cut = build_cut(fields)
+        except Exception as error:
+            cut_id = str(fields["id"]) if "id" in fields else None
+            reason = f"lhotse cannot read it ({describe(error)})" if fields else str(error)
+            result.add(cut_id, Fault("broken_line", ERROR, reason), number)
+        else:
+            result.num_cuts += 1
+            _check_cut(result, cut, number, rule)
+            _check_id(result, str(cut.id), number, seen)
     if manifest.damage:
         message = f"the file is cut short or damaged; later cuts are lost ({manifest.damage})"
-        problems.append(Problem(None, "broken_line", ERROR, message, path, number + 1))
-    if not result.num_cuts:
-        reason = f"line {problems[0].line}: {problems[0].message}" if problems else "it is empty"
-        raise InputError(f"{path} holds no lhotse cuts in JSON: {reason}.")
-    earlier.append((path, seen))
-    problems += result.corpus.problems()
+        result.add(None, Fault("broken_line", ERROR, message), number + 1)
+    result.problems += result.corpus.problems()
     return result
 
 
-def _faults(cut: CutFacts, rule: Alignable) -> Iterator[tuple[str, str, str]]:
-    if not 0 < cut.duration < math.inf:
-        yield "bad_duration", ERROR, f"its duration is {cut.duration}"
-        return
-    if not cut.has_data:
-        yield "no_data", ERROR, "it has neither features nor a recording"
-    if not cut.speech:
-        yield "no_supervision", ERROR, "it has no supervision"
-    elif len(cut.speech) > 1:
-        yield "several_supervisions", ERROR, f"it has {len(cut.speech)}; most recipes need one"
-    shift = cut.features["frame_shift"] if cut.features else None
-    for start, duration, text, _ in cut.speech:
-        if not 0 < duration < math.inf:
-            yield "bad_duration", ERROR, f"its supervision's duration is {duration}"
-            continue
-        if not -_TOLERANCE <= start <= cut.duration - duration + _TOLERANCE:
-            span = f"speech from {start:g} to {start + duration:g} s in a cut of {cut.duration:g} s"
-            yield "supervision_outside_cut", ERROR, span
-        if text is None:
-            yield "empty_text", ERROR, "its supervision has no text field"
-            continue
-        if not text.strip():
-            yield "empty_text", WARNING, "its transcript is empty"
-        reason = rule.why_not(text, min(duration, cut.duration - start), shift)
-        if reason:
-            yield "unalignable", ERROR, reason
+def _check_cut(result: Checked, cut: Any, line: int, rule: Alignable | None) -> None:
+    try:
+        refused = refusal(cut, with_text=rule is not None)
+        if refused is None:
+            if faults := source_faults(cut, result.manifest.shar):
+                result.source_faults[line] = faults
+            result.loadable[line] = str(cut.id), Layout.of(cut)
+    except Exception as error:  # lhotse's assertions, and whatever a field of the wrong type raises
+        refused = Fault("invalid_cut", ERROR, describe(error))
+    for fault in [refused] if refused else text_faults(cut, rule) if rule else ():
+        result.add(str(cut.id), fault, line)
+    result.corpus.add(cut, line, with_text=bool(rule and not refused))
+
+
+def _check_id(result: Checked, cut_id: str, line: int, seen: FirstSeen) -> None:
+    manifest = result.manifest
+    other, first = seen.get(cut_id, (None, 0))
+    if other is None or other.corpus != manifest.corpus:
+        seen[cut_id] = manifest, line
+    if other is not None:  # one corpus may be a subset of another on purpose
+        severity = ERROR if other.corpus == manifest.corpus else WARNING
+        place = f"on line {first}" if other is manifest else f"in {other.path}:{first}"
+        result.add(cut_id, Fault("duplicate_id", severity, f"the same ID is {place}"), line)
+
+
+def _check_layouts(result: Checked, source: str, faults: dict[Layout, Fault | None]) -> None:
+    result.source = source
+    for line, (cut_id, layout) in list(result.loadable.items()):
+        fault = result.source_faults.get(line, {}).get(source) or faults[layout]
+        if fault:
+            result.add(cut_id, fault, line)
+            if fault.severity == ERROR:
+                del result.loadable[line]

@@ -1,107 +1,146 @@
-"""Load every cut's features or audio, in parallel."""
+"""Load every cut's features or audio as training does, in parallel."""
 
 from __future__ import annotations
 
 import json
+import logging
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from .problems import ERROR, WARNING, Problem
+import numpy as np
+import torch
+from lhotse import CutSet
+from lhotse.dataset import PrecomputedFeatures
+from tqdm import tqdm
 
-_CHUNK = 32
+from .cut_faults import build_cut
+from .manifest import Manifest
+from .problems import ERROR, WARNING, Fault, describe
+
+_CHUNK = 32  # cuts that a worker is given at a time
 _SILENT_AUDIO = 2e-4  # peak to peak, of a full scale of 2: six steps of 16-bit audio
 _SILENT_FEATURES = 0.1  # range of every bin over time; above lilcom's rounding
 
-Line = tuple[str, int, str]  # file, number, JSON
+Found = list[tuple[str, int, Fault]]  # with the file and the line
 
 
-def read_all(lines: Iterable[Line], total: int, num_jobs: int) -> list[Problem]:
-    """The faults in these cuts' data, with a progress bar on a terminal."""
-    import lhotse  # noqa: F401  (once here, not once in each forked worker)
-    from tqdm import tqdm
+class Task(NamedTuple):
+    """Some cuts of one manifest, for one worker."""
 
-    problems = []
-    source = iter(lines)
-    chunks = iter(lambda: list(islice(source, _CHUNK)), [])
-    with tqdm(total=total, desc="Reading data", unit="cut", disable=None, leave=False) as bar:
-        for size, found in _in_workers(chunks, min(num_jobs, total // _CHUNK + 1)):
-            problems += found
-            bar.update(size)
-    return problems
+    manifest: Manifest
+    source: str
+    with_text: bool
+    lines: dict[int, str]
 
-
-def _in_workers(chunks: Iterator[list[Line]], num_jobs: int) -> Iterator[tuple[int, list[Problem]]]:
-    """Keep a few chunks in flight, and outlive a decoder that takes its process down."""
-    while True:
-        waiting: deque[list[Line]] = deque()
-        futures: deque[Future[list[Problem]]] = deque()
-        try:
-            with ProcessPoolExecutor(num_jobs) as pool:
-                while True:
-                    for chunk in islice(chunks, 2 * num_jobs - len(waiting)):
-                        waiting.append(chunk)
-                        futures.append(pool.submit(_read_chunk, chunk))
-                    if not waiting:
-                        return
-                    found = futures.popleft().result()
-                    yield len(waiting.popleft()), found
-        except BrokenProcessPool:
-            for chunk in waiting:
-                yield len(chunk), _isolate(chunk)
+    @classmethod
+    def split(
+        cls, manifest: Manifest, source: str, with_text: bool, lines: Iterator[tuple[int, str]]
+    ) -> Iterator[Task]:
+        """A tar is read from its start, so a Shar shard is one task."""
+        while chunk := dict(islice(lines, None if manifest.shar else _CHUNK)):
+            yield cls(manifest, source, with_text, chunk)
 
 
-def _isolate(chunk: list[Line]) -> list[Problem]:
-    try:
-        with ProcessPoolExecutor(1) as pool:
-            return pool.submit(_read_chunk, chunk).result()
-    except BrokenProcessPool:
-        if len(chunk) > 1:
-            return _isolate(chunk[: len(chunk) // 2]) + _isolate(chunk[len(chunk) // 2 :])
-    file, number, text = chunk[0]
-    message = "the process that read it crashed"
-    return [Problem(str(json.loads(text)["id"]), "unreadable", ERROR, message, file, number)]
-
-
-def _read_chunk(chunk: list[Line]) -> list[Problem]:
-    problems = []
-    for file, number, text in chunk:
-        raw = json.loads(text)
-        cut_id, fault = str(raw["id"]), _read_cut(raw)
-        if fault:
-            problems.append(Problem(cut_id, *fault, file, number))
-    return problems
-
-
-def _read_cut(raw: dict[str, Any]) -> tuple[str, str, str] | None:
-    import numpy as np
-    from lhotse.cut.set import deserialize_cut
-
+@contextmanager
+def lhotse_quiet() -> Iterator[None]:
+    """lhotse would give the same warning for each cut."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            cut: Any = deserialize_cut(raw)
-            data = cut.load_features() if cut.has_features else cut.load_audio()
-        if cut.has_features and data.shape[-2:] != (cut.num_frames, cut.num_features):
-            expected = (cut.num_frames, cut.num_features)
-            return "unreadable", ERROR, f"features of shape {data.shape}, not {expected}"
-    except Exception as error:  # each storage backend and decoder has its own
-        reason = " ".join(str(error).partition("[extra info]")[0].split())
-        return "unreadable", ERROR, f"{type(error).__name__}: {reason[:300]}"
+            yield
+    finally:
+        logging.disable(before)
 
-    name, time_axis, floor = (
-        ("feature values", -2, _SILENT_FEATURES)
-        if cut.has_features
-        else ("samples", -1, _SILENT_AUDIO)
-    )
-    bad = data.size - int(np.isfinite(data).sum())
-    if bad:
-        return "non_finite", ERROR, f"{bad} of {data.size} {name} are NaN or infinite"
-    if data.shape[time_axis] > 1 and np.ptp(data, axis=time_axis).max() < floor:
-        spoken = any((s.text or "").strip() for s in cut.supervisions)
-        return "silent", ERROR if spoken else WARNING, f"its {name} do not change over time"
+
+def load_all(tasks: Iterable[Task], total: int, num_jobs: int) -> Found:
+    """The faults in these cuts' data, with a progress bar on a terminal."""
+    faults = []
+    with tqdm(total=total, desc="Reading data", unit="cut", disable=None, leave=False) as bar:
+        for task, found in _in_workers(iter(tasks), min(num_jobs, total // _CHUNK + 1)):
+            faults += found
+            bar.update(len(task.lines))
+    return faults
+
+
+def _pool(size: int) -> ProcessPoolExecutor:
+    """One thread each, as in a DataLoader: a forked copy of torch's thread pool can hang."""
+    return ProcessPoolExecutor(size, initializer=torch.set_num_threads, initargs=(1,))
+
+
+def _in_workers(tasks: Iterator[Task], num_jobs: int) -> Iterator[tuple[Task, Found]]:
+    """Keep a few tasks in flight, and outlive a decoder that takes its process down."""
+    while True:
+        waiting: deque[Task] = deque()
+        futures: deque[Future[Found]] = deque()
+        try:
+            with _pool(num_jobs) as pool:
+                while True:
+                    for task in islice(tasks, 2 * num_jobs - len(waiting)):
+                        waiting.append(task)
+                        futures.append(pool.submit(_load_task, task))
+                    if not waiting:
+                        return
+                    found = futures.popleft().result()
+                    yield waiting.popleft(), found
+        except BrokenProcessPool:
+            for task in waiting:
+                yield task, _isolate(task)
+
+
+def _isolate(task: Task) -> Found:
+    lines = list(task.lines.items())
+    try:
+        with _pool(1) as pool:
+            return pool.submit(_load_task, task).result()
+    except BrokenProcessPool:
+        if len(lines) > 1:
+            halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+            return [f for half in halves for f in _isolate(task._replace(lines=dict(half)))]
+    crashed = Fault("unreadable", ERROR, "the process that read it crashed")
+    return [(task.manifest.path, lines[0][0], crashed)]
+
+
+def _load_task(task: Task) -> Found:
+    faults: dict[int, Fault | None] = {}
+    reason = "its tar ends before it"
+    with lhotse_quiet():
+        try:
+            for number, cut in _cuts(task):
+                faults[number] = _load_cut(cut, task)
+        except Exception as error:  # from a shard, which cannot be read past a fault
+            reason = f"its shard cannot be read this far ({describe(error)})"
+    lost = Fault("unreadable", ERROR, reason)
+    return [(task.manifest.path, n, f) for n in task.lines if (f := faults.get(n, lost))]
+
+
+def _cuts(task: Task) -> Iterator[tuple[int, Any]]:
+    if task.manifest.shar:
+        cuts = enumerate(CutSet.from_shar(fields=task.manifest.shar), 1)
+        return ((number, cut) for number, cut in cuts if number in task.lines)
+    return ((number, build_cut(json.loads(text))) for number, text in task.lines.items())
+
+
+def _load_cut(cut: Any, task: Task) -> Fault | None:
+    try:
+        if task.source == "features":
+            # All but the longest cut of a batch are padded, and padding has demands of its own.
+            batch, _ = PrecomputedFeatures()(CutSet([cut.pad(num_frames=cut.num_frames + 1)]))
+            data, name, floor = batch[0, :-1].numpy(), "feature values", _SILENT_FEATURES
+        else:
+            data, name, floor = cut.load_audio().T, "samples", _SILENT_AUDIO
+    except Exception as error:  # each storage backend and decoder has its own
+        return Fault("unreadable", ERROR, describe(error))
+    if bad := data.size - int(np.isfinite(data).sum()):
+        return Fault("non_finite", ERROR, f"{bad} of {data.size} {name} are NaN or infinite")
+    if len(data) > 1 and np.ptp(data, axis=0).max() < floor:
+        spoken = task.with_text and any(str(s.text or "").strip() for s in cut.supervisions)
+        return Fault("silent", ERROR if spoken else WARNING, f"its {name} do not change over time")
     return None

@@ -1,36 +1,31 @@
-"""Read a cut manifest as plain JSON, which is faster than building lhotse's objects."""
+"""Find cut manifests and read their lines. Nothing here waits for lhotse's import."""
 
 from __future__ import annotations
 
 import gzip
 import json
 import os
-from collections.abc import Container, Iterator
-from contextlib import nullcontext
+from collections.abc import Container, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...err import InputError
 from ...files import CutOff, atomic_write, read_lines
+from ..nesting import may_be_too_deep, parse_json
+from .shar import shar_fields, shards_in
+
+_PATIENCE = 100  # lines without a cut, after which the file is taken for something else
 
 
-class Speech(NamedTuple):
-    """One supervision, with its start counted from the start of the cut."""
-
-    start: float
-    duration: float
-    text: str | None
-    speaker: Any
-
-
-class CutFacts(NamedTuple):
-    """What the checks need from a cut of any type."""
-
-    id: str
-    duration: float
-    speech: list[Speech]
-    features: dict[str, Any] | None
-    has_data: bool
+def open_manifests(paths: Sequence[str]) -> list[Manifest]:
+    """Each file once. Raises InputError for one that holds no cuts, or is past the limits."""
+    files = [file for path in paths for file in shards_in(path) or [path]]
+    manifests = [Manifest(path) for path in {Path(f).resolve(): f for f in files}.values()]
+    for manifest in manifests:
+        manifest.check_usable()
+    return manifests
 
 
 class Manifest:
@@ -38,11 +33,34 @@ class Manifest:
 
     def __init__(self, path: str) -> None:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
-            raise InputError(f"{path} is not a file; name manifests, such as cuts_train.jsonl.gz.")
+            raise InputError(
+                f"{path} is neither a file nor a Shar folder; name manifests, such as"
+                " cuts_train.jsonl.gz."
+            )
         self.path = path
+        self.shar = shar_fields(path)
+        self.corpus = str(Path(path).parent) if self.shar else path
+        """The same for all manifests whose cuts are known to share batches."""
         self.has_blank_lines = False
         self.damage: str | None = None
         """Why the file ended early, if it did."""
+
+    def check_usable(self) -> None:
+        reasons, found = [], False
+        for number, text in self.lines():
+            if may_be_too_deep(text):
+                with suppress(json.JSONDecodeError):
+                    parse_json(text, f"{self.path}:{number}")
+            if not found:
+                try:
+                    found = bool(parse_fields(text))
+                except ValueError as error:
+                    reasons.append(f"line {number}: {error}")
+                if len(reasons) == _PATIENCE:
+                    break
+        if not found:
+            reason = reasons[0] if reasons else self.damage or "it is empty"
+            raise InputError(f"{self.path} holds no lhotse cuts in JSON: {reason}.")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each cut's number and JSON. In a JSON array the number is the cut's place."""
@@ -53,7 +71,7 @@ class Manifest:
                 if not line:
                     self.has_blank_lines = True
                 elif first and line.startswith("["):
-                    yield from self._array("\n" * (number - 1) + "\n".join([line, *lines]))
+                    yield from self._array(chain([""] * (number - 1), [line], lines))
                 else:
                     first = False
                     yield number, line
@@ -70,9 +88,11 @@ class Manifest:
         except (OSError, EOFError, ValueError):
             return False
 
-    def _array(self, text: str) -> Iterator[tuple[int, str]]:
+    def _array(self, lines: Iterator[str]) -> Iterator[tuple[int, str]]:
         try:
-            cuts = json.loads(text)
+            cuts = parse_json("\n".join(lines), self.path)
+        except MemoryError:
+            raise InputError(f"{self.path} does not fit in memory; save it as .jsonl.") from None
         except json.JSONDecodeError as error:
             raise InputError(f"{self.path}:{error.lineno}: not valid JSON: {error.msg}.") from None
         for number, cut in enumerate(cuts, 1):
@@ -103,10 +123,10 @@ class Manifest:
             raise InputError(f"cannot write {target}: {error.strerror}.") from None
 
 
-def parse_cut(line: str) -> CutFacts:
+def parse_fields(line: str) -> dict[str, Any]:
     """Raises ValueError, with the reason, if the line is not a cut.
 
-    >>> parse_cut('{"id": "a", "sources": []}')
+    >>> parse_fields('{"id": "a", "sources": []}')
     Traceback (most recent call last):
     ValueError: this is a recording, not a cut; `lhotse cut simple` makes cuts
     """
@@ -117,45 +137,14 @@ def parse_cut(line: str) -> CutFacts:
     except UnicodeEncodeError:
         raise ValueError("not UTF-8 text; convert the file with iconv") from None
     except json.JSONDecodeError as error:
+        if "\0" in line[:2]:
+            raise ValueError("UTF-16 without a byte order mark; convert it with iconv") from None
         raise ValueError(f"not valid JSON at column {error.colno} ({error.msg})") from None
     if not isinstance(cut, dict):
         raise ValueError("not a JSON object")
     for key, name in (("sources", "recording"), ("recording_id", "supervision or features")):
         if key in cut:
             raise ValueError(f"this is a {name}, not a cut; `lhotse cut simple` makes cuts")
-    try:
-        return _facts(cut, cut["type"], 0.0)
-    except KeyError as error:
-        raise ValueError(f"not a whole cut: the field {error} is missing") from None
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"a field has the wrong type ({error})") from None
-
-
-def _facts(cut: dict[str, Any], kind: str, offset: float) -> CutFacts:
-    if kind == "MixedCut":
-        offsets = [track.get("offset", 0.0) for track in cut["tracks"]]
-        tracks = [
-            _facts(track["cut"], track.get("type") or track["cut"]["type"], offset + start)
-            for track, start in zip(cut["tracks"], offsets)
-        ]
-        return CutFacts(
-            str(cut["id"]),
-            max((start + track.duration for start, track in zip(offsets, tracks)), default=0.0),
-            [speech for track in tracks for speech in track.speech],
-            next((track.features for track in tracks if track.features), None),
-            all(track.has_data for track in tracks),
-        )
-    if kind not in ("MonoCut", "MultiCut", "PaddingCut", "Cut"):
-        raise ValueError(f"the type {kind!r} is not one of lhotse's cuts")
-    speech = []
-    for s in cut.get("supervisions") or ():
-        text = s.get("text")
-        if not (text is None or isinstance(text, str)):
-            raise TypeError(f"the text is {text!r}")
-        speaker = s.get("speaker") or s["recording_id"]
-        speech.append(Speech(s["start"] + offset, s["duration"] + 0.0, text, str(speaker)))
-    features = cut.get("features")
-    if features and not features["frame_shift"] > 0 < features["num_features"]:
-        raise ValueError("its features have no frame_shift or no dimension")
-    has_data = bool(features or cut.get("recording") or kind == "PaddingCut")
-    return CutFacts(str(cut["id"]), cut["duration"] + 0.0, speech, features, has_data)
+    if "type" not in cut and "supervisions" not in cut:
+        raise ValueError("not a cut: it has neither a type nor supervisions")
+    return cut

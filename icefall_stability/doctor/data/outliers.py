@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .manifest import CutFacts
-from .problems import ERROR, WARNING, Problem
+from .problems import WARNING, Problem
 
 _FEWEST_FOR_OUTLIERS = 5
 _FEWEST_FOR_ORDER = 20
+_RATE_FACTOR, _RATE_DEVIATIONS = 2.0, 3.5  # from the median: natural speech stays within either
+_SHORT_SECONDS, _LONG_SECONDS = 1.0, 10.0  # a cut between these is never an outlier
 
 
 class Corpus:
@@ -24,52 +25,42 @@ class Corpus:
         self.lines: list[int] = []
         self.durations: list[float] = []
         self._rates: list[float] = []  # characters a second; 0 where there are none
-        self._layouts: list[tuple[int, float] | None] = []
         self._speakers: Counter[Any] = Counter()
         self._last_speaker: Any = None
         self._speaker_changes = 0
 
-    def add(self, cut: CutFacts, line: int) -> None:
-        """Note a cut whose duration is positive and finite."""
-        self.ids.append(cut.id)
+    def add(self, cut: Any, line: int, with_text: bool) -> None:
+        """Note a cut, if its duration is positive and finite."""
+        try:
+            if not 0 < (duration := cut.duration) < math.inf:
+                return
+        except (TypeError, ValueError):  # not a number, or a mix of no tracks
+            return
+        self.ids.append(str(cut.id))
         self.lines.append(line)
-        self.durations.append(cut.duration)
-        features = cut.features
-        self._layouts.append(
-            features and (features["num_features"], features["frame_shift"]) or None
-        )
+        self.durations.append(duration)
+        supervisions = cut.supervisions if with_text else []
         characters, seconds = 0, 0.0
-        for speech in cut.speech:
-            characters += len((speech.text or "").strip())
+        for speech in supervisions:
+            characters += len(str(speech.text or "").strip())
             seconds += speech.duration
-        self._rates.append(characters / seconds if 0 < seconds < math.inf else 0.0)
-        if cut.speech:
-            speaker = cut.speech[0].speaker
+        self._rates.append(characters / seconds if seconds else 0.0)
+        if supervisions:
+            speaker = str(supervisions[0].speaker or supervisions[0].recording_id)
             self._speakers[speaker] += 1
             self._speaker_changes += speaker != self._last_speaker
             self._last_speaker = speaker
 
     def problems(self) -> Iterator[Problem]:
-        """Mismatched features, outliers, and the lack of shuffling."""
-        yield from self._feature_mismatches()
+        """Outliers, and the lack of shuffling."""
         yield from self._speaking_rates()
         yield from self._duration_outliers()
         order = self._order()
         if order:
             yield Problem(None, "unshuffled", WARNING, order, self.file, None)
 
-    def _at(self, index: int, kind: str, message: str, severity: str = WARNING) -> Problem:
-        return Problem(self.ids[index], kind, severity, message, self.file, self.lines[index])
-
-    def _feature_mismatches(self) -> Iterator[Problem]:
-        counts = Counter(filter(None, self._layouts))
-        if len(counts) < 2:
-            return
-        usual = counts.most_common(1)[0][0]
-        for i, layout in enumerate(self._layouts):
-            if layout and layout != usual:
-                message = "{} features every {} s; most cuts have {} every {} s"
-                yield self._at(i, "feature_mismatch", message.format(*layout, *usual), ERROR)
+    def _at(self, index: int, kind: str, message: str) -> Problem:
+        return Problem(self.ids[index], kind, WARNING, message, self.file, self.lines[index])
 
     def _speaking_rates(self) -> Iterator[Problem]:
         rates = sorted(filter(None, self._rates))
@@ -77,7 +68,7 @@ class Corpus:
             return
         lower, median, upper = _quartiles(rates)
         deviation = math.log(upper / lower) / 1.349  # of the log rate, were it normal
-        factor = max(2.0, math.exp(3.5 * deviation))
+        factor = max(_RATE_FACTOR, math.exp(_RATE_DEVIATIONS * deviation))
         slowest, fastest = median / factor, median * factor
         for i, rate in enumerate(self._rates):
             if rate and not slowest <= rate <= fastest:
@@ -89,7 +80,7 @@ class Corpus:
         if len(self.durations) < _FEWEST_FOR_OUTLIERS:
             return
         _, median, upper = _quartiles(sorted(self.durations))
-        shortest, longest = min(1.0, median / 5), max(10.0, 4 * upper)
+        shortest, longest = min(_SHORT_SECONDS, median / 5), max(_LONG_SECONDS, 4 * upper)
         for i, seconds in enumerate(self.durations):
             if not shortest <= seconds <= longest:
                 side = "long" if seconds > median else "short"

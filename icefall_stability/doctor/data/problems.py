@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import NamedTuple
 
 ERROR, WARNING = "error", "warning"
 
 REMEDIES = {
     "broken_line": "Write the manifest again, or delete the line: lhotse raises when it gets here.",
+    "invalid_cut": "Correct the field or drop the cut: lhotse validates every batch, and raises.",
+    "cut_outside_data": "Truncate the cut to its data, or compute its features again.",
     "bad_duration": "Drop the cut, and look at the step that made it.",
     "no_data": "Attach a recording or compute features.",
-    "no_supervision": "Drop it: cuts.filter(lambda c: len(c.supervisions) > 0).",
+    "no_supervision": (
+        "Drop it: cuts.filter(lambda c: len(c.supervisions) > 0). For noise and other data"
+        " without transcripts, give --no-text."
+    ),
     "several_supervisions": (
         "Make one cut of each: cuts.trim_to_supervisions(keep_overlapping=False)."
     ),
@@ -23,8 +29,12 @@ REMEDIES = {
         " cuts.filter(icefall_stability.Alignable(...))."
     ),
     "empty_text": "Drop it unless it is meant to be silence: k2 asserts on a batch of only these.",
-    "duplicate_id": "Drop the copy or rename it: lhotse asserts when both fall in one batch.",
+    "duplicate_id": "Drop the copy or rename it: a cut is found, mixed and quarantined by its ID.",
     "feature_mismatch": "Compute all features with one extractor: these cannot share a batch.",
+    "audio_mismatch": (
+        "Give all cuts audio of one rate and one channel before computing features:"
+        " cuts.resample(...), cut.to_mono(...)."
+    ),
     "unreadable": (
         "Restore the file or compute the features again. Relative paths count from the folder"
         " that you run in."
@@ -40,8 +50,23 @@ REMEDIES = {
 }
 
 
+class Fault(NamedTuple):
+    """An error breaks or poisons a run; a warning is worth a look."""
+
+    kind: str
+    severity: str
+    message: str
+
+
+def describe(error: Exception) -> str:
+    """One of lhotse's errors on one line, without the manifest that it appends."""
+    reason = " ".join(str(error).partition("[extra info]")[0].split())
+    frames = traceback.extract_tb(error.__traceback__)
+    return f"{type(error).__name__}: {reason[:300] or frames[-1].line}"  # many asserts say nothing
+
+
 class Problem(NamedTuple):
-    """One fault. An error breaks or poisons a run; a warning is worth a look."""
+    """A fault, and where it is."""
 
     cut_id: str | None
     """None for a fault of the file."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
@@ -10,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...err import check_version
+from ...err import InputError, check_version
+from ..nesting import parse_json
 from ..terminal import count
 from .crashes import CHECK_DATA
 from .findings import NOTE, WARNING, Finding
@@ -35,11 +35,13 @@ def read_incidents(path: Path) -> list[Reading]:
     incidents: deque[Reading] = deque(maxlen=_MOST_INCIDENTS)
     for number, text in enumerate(log_lines(str(path)), 1):
         try:
-            incident = json.loads(text)
+            incident = parse_json(text, f"{path}:{number}")
             version, step = int(incident["version"]), int(incident["step"])
             said = f"{incident['time']} {incident['kind']} at step {step}: {incident['message']}"
             said = said.partition("\n")[0]
-        except (ValueError, KeyError, TypeError):
+        except InputError:
+            raise
+        except (ValueError, OverflowError, KeyError, TypeError):
             continue
         check_version(version, _NEWEST_VERSION, f"{path}:{number}")
         incidents.append(Reading(step, incident, LogLine(str(path), number, said[:500])))

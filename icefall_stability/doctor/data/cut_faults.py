@@ -1,0 +1,99 @@
+"""Faults that show in one cut's manifest: those that lhotse raises on, and those that it passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+
+from lhotse import CutSet, validate
+from lhotse.audio import get_audio_duration_mismatch_tolerance
+from lhotse.cut import Cut, MixedCut, PaddingCut
+from lhotse.dataset.speech_recognition import validate_for_asr
+from lhotse.serialization import deserialize_item
+
+from ..alignment import Alignable
+from .problems import ERROR, WARNING, Fault, describe
+
+_FEATURES_START_SLACK = 1e-3  # seconds, as in lhotse's Features.load
+_FEATURES_END_SLACK = 3  # frames: lhotse repeats one, and each end may be rounded by one
+_NO_TAR = Fault("unreadable", ERROR, "it is a Shar cut, and its tar is not beside the manifest")
+
+
+def build_cut(fields: dict[str, Any]) -> Any:
+    """The cut as training gets it. lhotse raises errors of many types."""
+    cut = deserialize_item(fields)
+    if not isinstance(cut, Cut):
+        raise ValueError(f"lhotse reads this as a {type(cut).__name__}")
+    return cut
+
+
+def refusal(cut: Any, with_text: bool) -> Fault | None:
+    """Why lhotse's dataset would refuse the cut unread. Raises lhotse's error for other reasons."""
+    for whose, span in [("its", cut), *(("its supervision's", s) for s in cut.supervisions)]:
+        if not 0 < span.duration < math.inf:
+            return Fault("bad_duration", ERROR, f"{whose} duration is {span.duration}")
+    if not (cut.has_features or cut.has_recording):
+        return Fault("no_data", ERROR, "it has neither features nor a recording")
+    check: Any = validate_for_asr if with_text else validate
+    try:
+        check(CutSet([cut]))
+    except AssertionError as error:
+        validate(cut)  # all that the ASR dataset adds to this is the supervisions' bounds
+        return Fault("supervision_outside_cut", ERROR, describe(error))
+    return None
+
+
+def text_faults(cut: Any, rule: Alignable) -> Iterator[Fault]:
+    """What is wrong with the transcripts of a cut that lhotse accepts."""
+    supervisions = cut.supervisions
+    if not supervisions:
+        yield Fault("no_supervision", ERROR, "it has no supervision")
+    elif len(supervisions) > 1:
+        message = f"it has {len(supervisions)}; most recipes need one"
+        yield Fault("several_supervisions", ERROR, message)
+    shift = cut.frame_shift if cut.has_features else None
+    for speech in supervisions:
+        if not isinstance(speech.text, str):
+            found = "no text field" if speech.text is None else f"{speech.text!r:.50} for its text"
+            yield Fault("empty_text", ERROR, f"its supervision has {found}")
+            continue
+        if not speech.text.strip():
+            yield Fault("empty_text", WARNING, "its transcript is empty")
+        seconds = min(speech.duration, cut.duration - speech.start)
+        if reason := rule.why_not(speech.text, seconds, shift):
+            yield Fault("unalignable", ERROR, reason)
+
+
+def source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:
+    """Why its ``features``, or its ``audio``, cannot be loaded. Training needs only one of them."""
+    found = {}
+    for part in [track.cut for track in cut.tracks] if isinstance(cut, MixedCut) else [cut]:
+        features, recording = getattr(part, "features", None), getattr(part, "recording", None)
+        if features is None and part is not cut and not isinstance(part, PaddingCut):
+            found["features"] = Fault(
+                "feature_mismatch", ERROR, f"its track {part.id} has no features"
+            )
+        if features is not None and (
+            part.start < features.start - _FEATURES_START_SLACK
+            or part.end > features.end + _FEATURES_END_SLACK * features.frame_shift
+        ):
+            found["features"] = _outside(part, "features", features.start, features.end)
+        if features is not None and features.storage_type == "shar" and "features" not in tars:
+            found["features"] = _NO_TAR
+        if recording is None:
+            continue
+        slack = get_audio_duration_mismatch_tolerance()
+        if part.start > recording.duration or part.end > recording.duration + slack:
+            found["audio"] = _outside(part, "audio", 0, recording.duration)
+        for audio in recording.sources:
+            if audio.type == "shar" and "recording" not in tars:
+                found["audio"] = _NO_TAR
+            elif not isinstance(audio.source, str):  # a number would be read as a file descriptor
+                found["audio"] = Fault("invalid_cut", ERROR, f"its source is {audio.source!r:.50}")
+    return found
+
+
+def _outside(cut: Any, name: str, start: float, end: float) -> Fault:
+    message = f"it spans {cut.start:g} to {cut.end:g} s, and its {name} {start:g} to {end:g} s"
+    return Fault("cut_outside_data", ERROR, message)
