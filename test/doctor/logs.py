@@ -29,7 +29,8 @@ def make_log(
 ):
     """``after`` maps a step to a further message. ``scale=None`` is fp32."""
     rng = random.Random(seed)
-    params = {"base_lr": 0.045, "max_duration": 1000, "log_interval": 50, **params}
+    usual = {"base_lr": 0.045, "max_duration": 1000, "start_epoch": 1, "start_batch": 0}
+    params = {**usual, "log_interval": 50, **params}
     lines, total, frames = [], 0.0, 0.0
 
     def say(step, message):

@@ -57,6 +57,12 @@ def test_a_restart_from_before_the_trouble_is_healthy(doctor, exp, resume):
     assert doctor(exp)["last_good_checkpoint"] == str(exp / "epoch-4.pt")
 
 
+def test_a_second_stage_has_a_loss_of_its_own(doctor, exp):
+    write(exp, 1, make_log(steps=4000, train_stage=1))
+    write(exp, 2, make_log(lambda s: 3 * learning(s), first_step=4000, day=2, train_stage=2))
+    assert kinds(doctor(exp)) == []
+
+
 def test_decay_is_followed_across_a_restart(doctor, exp):
     write(exp, 1, make_log(decaying, steps=10_000, done=False))
     write(exp, 2, make_log(decaying, first_step=10_000, steps=10_400, day=2, start_epoch=6))

@@ -21,6 +21,7 @@ def train(tmp_path, caplog):
         )
         torch.manual_seed(0)
         model, params = Net(), {"base_lr": 0.01, "batch_idx_train": 0, "log_interval": 5}
+        params["start_batch"] = 0
         optimizer = torch.optim.Adam(model.parameters(), params["base_lr"])
         logging.info("Training started")
         logging.info(params)

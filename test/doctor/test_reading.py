@@ -25,6 +25,8 @@ OVER = "over 400.00 frames."
         f"giga_loss[loss={{0}}, {OVER} ], tot_loss[loss=0.5, ], libri_tot_loss[loss=9, ], ",
         "global_batch_idx: 7, batch size: 3, loss[discriminator_loss=9, generator_loss={0}, ],"
         " tot_loss[discriminator_loss=9, generator_loss=0.5, ], cur_lr_g: 2.00e-04, ",
+        "global_batch_idx: 7, batch size: 3, loss[loss={0}, ], tot_loss[loss=0.5, ], cur_lr: 1e-4",
+        "train_loss[loss={0}, ArTop10Accuracy=0.6, ], tot_loss[loss=0.5, utt_duration=9 frames, ]",
     ],
 )
 def test_the_forms_of_the_batch_line(tmp_path, message):
@@ -39,6 +41,7 @@ def test_the_forms_of_the_batch_line(tmp_path, message):
     [
         f"validation: loss=0.25, simple_loss=9, {OVER}",
         f"validation ctc_loss=9, loss=0.25, {OVER}",
+        f"global_batch_idx: 3000, validation: loss=0.25, {OVER}",
         "valid mmi loss 9.0000,valid loss 0.2500, best valid loss: 0.1000 best valid epoch: 0",
     ],
 )
@@ -90,6 +93,24 @@ def test_unusable_input(tmp_path, capsys, content):
     assert main(["doctor", str(path)]) == 2
     assert str(path) in capsys.readouterr().err
     assert main(["doctor", str(tmp_path)]) == 2
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "INFO [decode.py:9] Decoding started\nINFO [train.py:9] {'best_train_loss': inf}\n",
+        "INFO [export.py:9] {'best_train_loss': inf}\nINFO [checkpoint.py:9] Loading epoch-3.pt\n",
+        "INFO [compute_fbank.py:9] Processing train\nINFO [compute_fbank.py:9] Done!\n",
+        'File "zipformer/pretrained.py", line 9, in main\n',
+        'File "local/train_bpe_model.py", line 9, in <module>\n',
+    ],
+)
+def test_a_log_that_is_not_of_training(doctor, tmp_path, log):
+    (tmp_path / "other.log").write_text(log + "RuntimeError: CUDA out of memory.\n")
+    assert main(["doctor", str(tmp_path / "other.log")]) == 2
+    if log.startswith("INFO"):
+        (tmp_path / "a.log").write_text(make_log(steps=500, done=False))
+        assert doctor(tmp_path)["status"] == "healthy"
 
 
 @pytest.mark.parametrize("seed", range(8, 12))

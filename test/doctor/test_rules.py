@@ -7,6 +7,7 @@ import pytest
 from .logs import decaying, kinds, learning, make_log
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "zipformer/train.py", line 9, in run\n'
+WATCHDOG = "Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)"
 
 
 def test_slow_decay_names_the_checkpoint_before_it(doctor):
@@ -48,16 +49,119 @@ def test_harder_data_is_not_decay_while_validation_improves(doctor):
     assert doctor(make_log(loss, valid=loss))["status"] == "degrading"
 
 
-def test_older_recipes_raise_the_loss_by_design(doctor):
+@pytest.mark.parametrize("names", [("simple_loss", "pruned_loss"), ("joint", "rnnt_b")])
+@pytest.mark.parametrize("loss, status", [(learning, "healthy"), (decaying, "degrading")])
+def test_a_rise_of_the_weights_is_not_a_rise_of_the_terms(doctor, names, loss, status):
     def with_terms(match):
-        weight = 0.0 if len(seen) < 120 else 0.1 if len(seen) < 240 else 1.0
+        weight = 0.0 if len(seen) < 60 else 0.1 if len(seen) < 120 else 1.0
         seen.append(match)
-        simple = float(match[1])
-        return f"[loss={simple * (0.5 + weight):.4g}, simple_loss={simple}, pruned_loss={simple},"
+        term, accuracy = float(match[1]), len(seen) / 500
+        parts = f"{names[0]}={term}, {names[1]}={term}, Top10Accuracy={accuracy}"
+        return f"[loss={term * (0.5 + weight):.4g}, {parts},"
 
     seen = []
-    log = re.sub(r"\[loss=([^,]+),", with_terms, make_log(steps=9000, model_warm_step=3000))
-    assert doctor(log)["status"] == "healthy"
+    report = doctor(re.sub(r"\[loss=([^,]+),", with_terms, make_log(loss, steps=11_000)))
+    assert report["status"] == status
+    assert status == "healthy" or report["onset"]["step"] > 6000
+
+
+def dead(step):
+    return 3.4 if step < 100 else 0.9
+
+
+def worse(step):
+    return 3.4 if step == 0 else 3.9
+
+
+def test_validation_that_ends_above_where_it_began(doctor):
+    report = doctor(make_log(dead, valid=worse, base_lr=0.3))
+    assert (report["status"], kinds(report)) == ("failed", ["no_gain"])
+    assert (report["last_good_checkpoint"], report["flags"]) == (None, ["--base-lr", "0.15"])
+    assert doctor(make_log(dead, valid=worse, done=False))["status"] == "failed"
+    assert doctor(make_log(dead, valid=worse, done=False, steps=3000))["status"] == "healthy"
+
+
+@pytest.mark.parametrize(
+    "begins_trained",
+    [
+        {"do_finetune": True},
+        {"finetune_ckpt": "pretrained.pt"},
+        {"first_step": 2000, "start_epoch": 2},
+        {"first_step": 1000, "start_batch": 1000},
+        {"before": "Loading pre-trained model from model.pt"},
+    ],
+    ids=str,
+)
+def test_a_trained_model_fails_only_if_its_training_loss_rises_too(doctor, begins_trained):
+    def log(loss, factor):
+        text = make_log(loss, valid=lambda s: 1.2 * (factor if s > first else 1), **options)
+        return text.replace("Training started", f"Training started\nINFO [train.py:2] {before}")
+
+    options = {"epoch_size": 1000 if "start_batch" in begins_trained else 2000, **begins_trained}
+    first, before = options.get("first_step", 0), options.pop("before", "")
+    assert doctor(log(learning, 1.05))["status"] == "healthy"
+    assert doctor(log(learning, 2))["status"] == "healthy"
+    assert "no_gain" in kinds(doctor(log(lambda s: 1.0 if s == first else 3.0, 2)))
+
+
+def saves(*epochs):
+    return "".join(
+        f"INFO [checkpoint.py:9] Saving checkpoint to exp/epoch-{n}.pt\n" for n in epochs
+    )
+
+
+DONE = "INFO [train.py:9] Done!\n"
+
+
+@pytest.mark.parametrize(
+    "log, status",
+    [
+        (make_log(steps=0, done=False) + saves(1, 2) + DONE, "failed"),
+        (make_log(steps=0, done=False) + saves(1, 2, 3), "failed"),
+        (make_log(steps=2000, done=False) + saves(2) + DONE, "failed"),
+        (make_log(steps=0, done=False, start_batch=500) + saves(1) + DONE, "unknown"),
+        (make_log(steps=0), "unknown"),
+        (saves(28, 29, 30) + DONE, "unknown"),
+    ],
+    ids=["all", "so far", "used up", "resumed at its end", "nothing left to do", "a tail"],
+)
+def test_epochs_without_a_batch(doctor, log, status):
+    report = doctor(log)
+    assert (report["status"], "empty_epoch" in kinds(report)) == (status, status == "failed")
+
+
+def test_short_epochs_between_lines_logged_by_global_step(doctor):
+    log = make_log(steps=0, done=False)
+    for epoch in range(1, 15):
+        if epoch % 5 == 0:
+            log += f"Epoch {epoch}, batch 20, train_loss[loss=1, ], tot_loss[loss=1, ], lr: 0.1,\n"
+        log += saves(epoch)
+    assert doctor(log + DONE)["status"] == "healthy"
+
+
+def test_only_flags_that_the_parameters_show(doctor):
+    log = make_log(steps=3500, done=False) + "RuntimeError: CUDA out of memory.\n"
+    assert doctor(log)["flags"] == ["--start-batch", "3000", "--max-duration", "750"]
+    log = log.replace("start_batch", "other").replace("max_duration", "batch_size")
+    report = doctor(log)
+    assert report["flags"] == ["--start-epoch", "2"] and "--" not in report["findings"][0]["advice"]
+    assert report["last_good_checkpoint"] == "exp/epoch-1.pt"
+    assert doctor(log.replace("start_epoch", "another"))["flags"] == []
+
+
+@pytest.mark.parametrize(
+    "warning, rate, flag",
+    [
+        ("WARNING:root:Failed import k2\n", 0.02, "--use-fp16"),
+        ("", 1e-4, "--use-fp16"),
+        ("", 0.045, "--base-lr"),
+    ],
+)
+def test_a_collapse_at_once(doctor, warning, rate, flag):
+    log = make_log(steps=120, done=False, base_lr=rate, use_fp16=True)
+    report = doctor(warning + log + "RuntimeError: grad_scale is too small, exiting: 2e-06\n")
+    assert report["flags"][::2] == [flag]
+    assert ("k2" in report["findings"][0]["advice"]) == (flag == "--use-fp16")
 
 
 @pytest.mark.parametrize("scale", [None, lambda step: 8.0], ids=["fp32", "fp16"])
@@ -131,6 +235,22 @@ def test_validation_alone_does_not_change_the_status(doctor):
         (TRACEBACK + "KeyError: 'frames'", "exception"),
         ("Segmentation fault (core dumped)", "exception"),
         (TRACEBACK, "crash"),
+        (f"[rank1]:[E] [Rank 1] {WATCHDOG}\nRuntimeError: boom\nsignal SIGABRT", "lost_rank"),
+        (f"KeyError: 'frames'\n[Rank 1] {WATCHDOG}", "exception"),
+        ("torch.distributed.DistBackendError: NCCL error in: x.cpp:9, internal error", "lost_rank"),
+        (f"RuntimeError: CUDA error: device-side assert triggered\n{WATCHDOG}", "cuda_fault"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "cuda_fault"),
+        ("RuntimeError: CUDA error: out of memory", "out_of_memory"),
+        ("AssertionError: Supervisions ending after the cut are not supported", "lhotse_assertion"),
+        (
+            TRACEBACK + '  File "lhotse/qa.py", line 9\n    assert c\nAssertionError',
+            "lhotse_assertion",
+        ),
+        (TRACEBACK + "    assert c\nAssertionError", "exception"),
+        (
+            TRACEBACK + ' x = tot_loss["loss"] / tot_loss["frames"]\nZeroDivisionError: 0',
+            "empty_epoch",
+        ),
         ("2024-01-01 09:00:00,000 INFO [train.py:5] Saving batch to exp/batch-bdd6.pt", "crash"),
     ],
 )

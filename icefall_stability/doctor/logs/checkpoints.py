@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Checkpoint:
     current: bool = True
     """False for ``best-*.pt``, and for what a restart from an earlier point left behind."""
     weights: Weights | None = None
+    params: Sequence[str] = ()
+    """The names of its entries, among which icefall puts all of the script's parameters."""
 
     def inspect(self) -> str:
         """Read the weights, once, if the file is at hand. Returns the state."""
@@ -60,6 +62,7 @@ def list_checkpoints(timeline: Timeline, files: list[Path]) -> list[Checkpoint]:
         checkpoint.current = bool(name) and path.name not in timeline.discarded_saves
         try:
             checkpoint.weights = Weights(path)
+            checkpoint.params = checkpoint.weights.params
         except Unreadable as error:
             checkpoint.state, checkpoint.detail = "unreadable", str(error)
         if path.name in logged:

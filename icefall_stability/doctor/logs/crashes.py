@@ -42,7 +42,7 @@ CAUSES = {
         r"(?i:out of memory(?!: kill))|OutOfMemoryError|CU[A-Z]+_(?:STATUS_)?ALLOC_FAILED"
         r"|can't allocate memory|std::bad_alloc",
         "The run ran out of memory.",
-        "Lower --max-duration, and filter out very long cuts.",
+        "Make the batches smaller, and filter out very long cuts.",
     ),
     "k2_length_assertion": Cause(
         r"assert (?:T >= S|S >= [01])\b|AssertionError: \(\d+, \d+\)\s*$",
@@ -52,7 +52,7 @@ CAUSES = {
     "supervision_count": Cause(
         r"assert x\.size\(0\) == x_lens\.size\(0\) == y\.dim0",
         "A batch has more or fewer supervisions than cuts.",
-        f"{CHECK_DATA}; it names the cuts. Do not use --concatenate-cuts with a transducer.",
+        f"{CHECK_DATA}; it names the cuts. Do not concatenate cuts for a transducer.",
     ),
     "unreadable_data": Cause(
         r"\[extra info\] When calling: \w+\.load_|AudioLoadingError|LibsndfileError"
@@ -60,22 +60,55 @@ CAUSES = {
         "A cut's audio or features could not be read.",
         f"{CHECK_DATA}; it names the cuts.",
     ),
+    "lhotse_assertion": Cause(
+        r"Supervisions (?:starting before|ending after) the cut|Cannot mix cuts with different"
+        r"|AssertionError: (?:MonoCut|Recording|Supervision|Features)\b",
+        "One of lhotse's checks failed, most often on a cut whose manifest contradicts itself.",
+        f"{CHECK_DATA}; it names the cuts. The rate is not the cause.",
+    ),
+    "empty_epoch": Cause(
+        r"""tot_loss\[["']loss["']\] / tot_loss\[["']frames""",
+        "The training or the dev loader gave no batch.",
+        "Check the manifest and the filters on it. With drop_last, lhotse's sampler drops every"
+        " bucket that does not fill a batch: for a small corpus use fewer buckets or smaller"
+        " batches, or StableBucketingSampler.",
+    ),
+    "cuda_fault": Cause(
+        r"CUDA (?:driver )?error:|cuda runtime error|cudaError[A-Z]|illegal memory access"
+        r"|device-side assert|uncorrectable (?:ECC|NVLink)|CU(?:BLAS|DNN|FFT)_\w*(?:FAILED|ERROR)"
+        r"|cuDNN error|GPU has fallen off",
+        "A CUDA call failed: an index was out of range in a kernel, or the GPU or its driver is"
+        " faulty. The traceback may point to a later call.",
+        "Run again with CUDA_LAUNCH_BLOCKING=1. If it fails on the same batch, check that the"
+        " tokens fit the vocabulary and that k2 was built for this torch; if not, look for Xid"
+        " errors in dmesg and try another GPU. The rate is not the cause.",
+    ),
     "disk_full": Cause(
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed",
         "A file could not be written: the disk is probably full.",
-        "Free some space, and lower --keep-last-k. The newest checkpoint may be cut short.",
+        "Free some space, and keep fewer checkpoints. The newest checkpoint may be cut short.",
     ),
     "killed": Cause(
         r"(?:with|by|received) signal:? (?:SIGKILL|Killed|9\b)|Signal 9 \(SIGKILL\)|exitcode\s*: -9"
         r"|(?:^|[:\]] |\d )Killed(?:\s*$|\s\s| process|: 9)|oom[-_]kill|exit code 137",
         "The process was killed from outside, most often because the host ran out of memory.",
-        "Look in dmesg or the job's accounting. Fewer --num-workers and a smaller sampler buffer"
+        "Look in dmesg or the job's accounting. Fewer loader workers and a smaller sampler buffer"
         " need less host memory.",
+    ),
+    "lost_rank": Cause(
+        r"Watchdog caught collective|NCCL (?:communicator was aborted|[Ee]rror|timeout)"
+        r"|nccl[A-Z]\w+Error|Dist(?:Backend|Network)Error"
+        r"|ProcessGroupNCCL.*(?:[Tt]imeout|timed out)|gloo.*(?:Timed out|Connection (?:closed|reset))",
+        "The ranks lost each other (an NCCL or gloo timeout or error): one died, hung, or had"
+        " fewer batches than the others.",
+        "Look for the rank whose log ends first, and for slow storage. At the end of an epoch,"
+        " give every rank the same number of batches, as StableBucketingSampler does. Otherwise"
+        " check the network, with NCCL_DEBUG=INFO.",
     ),
     "exception": Cause(
         r"(?:^|[:\]] |\dZ? )(?:[a-z_][\w.]*\.)?(?!ProcessExited|ProcessRaised|ChildFailed|Signal)"
         r"(?:[A-Z]\w*)?(?:Error|Exception)(?::|\s*$)|Caught exception:|Segmentation fault"
-        r"|signal SIG(?:SEGV|ABRT|BUS|FPE)|core dumped|Watchdog caught collective",
+        r"|signal SIG(?:SEGV|ABRT|BUS|FPE)|core dumped",
         "The run crashed. This is not an error whose cause the doctor knows.",
         "Read the full traceback in the console output.",
     ),
@@ -99,19 +132,23 @@ _PATTERNS = {kind: re.compile(cause.pattern) for kind, cause in CAUSES.items()}
 _ANY_HINT = re.compile(
     "rror|xception|ssert|emory|MEMORY|illed|kill|ignal|Traceback|finite|too small|extra info|code"
     "|alloc|ALLOC|space|quota|fault|dumped|Watchdog|Interrupt|CANCELLED|LIMIT|Terminated|batch to"
-    "|bad-model|bort|Writer"
+    "|bad-model|bort|Writer|tot_loss|the cut|mix cuts|NCCL|gloo|illegal|ECC|NVLink|_FAILED"
+    "|_ERROR|fallen"
 )
 
 
-def crash_kind(text: str) -> str | None:
-    """The kind of crash that a line is a sign of.
+def crash_kind(text: str, frame: str = "") -> str | None:
+    """The kind of crash that a line is a sign of, after the traceback's last ``File`` line.
 
     >>> crash_kind("torch.OutOfMemoryError: CUDA out of memory."), crash_kind("About to train")
     ('out_of_memory', None)
     """
     if not _ANY_HINT.search(text):
         return None
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
+    kind = next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
+    if kind == "exception" and "AssertionError" in text and re.search(r"\blhotse[/\\]", frame):
+        return "lhotse_assertion"
+    return kind
 
 
 def crash_finding(errors: dict[str, LogLine]) -> Finding | None:
@@ -119,5 +156,9 @@ def crash_finding(errors: dict[str, LogLine]) -> Finding | None:
     kind = next((kind for kind in CAUSES if kind in errors), None)
     if kind is None:
         return None
+    if kind == "lost_rank" and (error := errors.get("exception")):
+        lost = errors[kind]
+        if error.file != lost.file or error.number < lost.number:
+            kind = "exception"  # which is why that rank was lost
     severity = NOTE if kind == "interrupted" else FAILED
     return Finding(kind, severity, CAUSES[kind].message, CAUSES[kind].advice, (errors[kind],))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -31,8 +32,36 @@ class _Best(NamedTuple):
 
 
 def find_decay(series: Series) -> Finding | None:
+    """A rise of the total that a rise of one of its terms bears out.
+
+    With fixed weights a sum cannot rise by more than its terms do. If it does, the recipe has
+    changed the weights, as many do in their warm-up.
+    """
+    total = _find_rise(series, series.points, "The loss")
+    terms = next((p.terms for p in reversed(series.points) if p.terms), None)
+    if total is None or total.severity == FAILED or not terms:
+        return total
+    rises = [
+        _find_rise(series, [_as_total(point, name) for point in series.points], name)
+        for name in terms
+    ]
+    first = min(filter(None, rises), key=_onset_step, default=None)
+    if first and _onset_step(first) > _onset_step(total) + _WINDOW_STEPS:
+        return replace(first, kind=total.kind, severity=DEGRADING)  # the total rose earlier by plan
+    return first and total
+
+
+def _as_total(point: BatchLine, term: str) -> BatchLine:
+    return point._replace(loss=point.terms.get(term), tot_loss=point.terms.get(term))
+
+
+def _onset_step(finding: Finding) -> int:
+    return finding.onset.step if finding.onset else 0
+
+
+def _find_rise(series: Series, lines: list[BatchLine], name: str) -> Finding | None:
     """A slow rise over a window of steps, or a large one over the last few lines."""
-    points = _evenly([p for p in series.points if p.level and 0 < p.level < math.inf])
+    points = _evenly([p for p in lines if p.tot_loss and 0 < p.tot_loss < math.inf])
     if len(points) < _FEWEST_LINES + 2:
         return None
     spacing = max(1.0, (points[-1].step - points[0].step) / (len(points) - 1))
@@ -62,14 +91,14 @@ def find_decay(series: Series) -> Finding | None:
         return None
 
     well = best.level * max(_LEFT_ITS_BEST, noise**2, best.swing)
-    onset = next(p for p in reversed(points) if (p.level or 0.0) <= well or p is best.window[0])
+    onset = next(p for p in reversed(points) if (p.tot_loss or 0.0) <= well or p is best.window[0])
     now = median(_levels(latest))
     dead = now > _BEYOND_REPAIR * max(_levels(points[:_FEWEST_LINES]))
     message = (
-        f"The loss has risen from {best.level:.4g} to {now:.4g} ({now / best.level - 1:+,.0%})"
+        f"{name} has risen from {best.level:.4g} to {now:.4g} ({now / best.level - 1:+,.0%})"
         f" and has not come back in {points[-1].step - onset.step:,} steps."
     )
-    lowest = min(best.window, key=lambda p: p.level or 0.0)
+    lowest = min(best.window, key=lambda p: p.tot_loss or 0.0)
     return Finding(
         "diverged" if dead else kind,
         FAILED if dead else DEGRADING,
@@ -94,7 +123,7 @@ def _evenly(points: list[BatchLine]) -> list[BatchLine]:
 
 
 def _levels(points: Sequence[BatchLine]) -> list[float]:
-    return [p.level or 0.0 for p in points]
+    return [p.tot_loss or 0.0 for p in points]
 
 
 def _best(points: Sequence[BatchLine], size: int) -> _Best:

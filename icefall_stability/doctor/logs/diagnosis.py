@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...err import rate_key
-from ...lr.backoff import next_base_lr
+from .advice import as_flags, changed_settings, explain_collapse, resume_setting
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
+from .empty_epochs import find_empty_epochs
 from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, Finding
 from .grad_scale import find_small_scale
-from .incidents import Abort, find_in_incidents, read_abort
+from .incidents import find_in_incidents, read_abort
 from .inputs import Run
 from .non_finite import find_late_nan, find_non_finite
 from .restarts import find_at_restarts
 from .series import BatchLine
 from .spikes import find_spikes
-from .timeline import Timeline, checkpoint_step, file_name
-from .validation import find_in_validation
+from .timeline import Timeline, file_name
+from .validation import find_in_validation, find_no_gain
 
 JSON_VERSION = 1
-_RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged"}
 
 
 @dataclass(frozen=True)
@@ -88,23 +86,27 @@ def diagnose(run: Run) -> Diagnosis:
     until = finite_until = onset.step if onset else math.inf
     if onset and any(f.kind == "dead_model" and f.onset is onset for f in findings):
         finite_until += timeline.last.interval  # it died at a stroke, before the next line
-    checkpoint = last_good(checkpoints, until, finite_until)
+    known = {*timeline.last.params, *(key for c in checkpoints for key in c.params)}
+    resumable = [c for c in checkpoints if resume_setting(c)[0] in known]
+    checkpoint = last_good(resumable, until, finite_until) or last_good(
+        checkpoints, until, finite_until
+    )
     abort = read_abort(timeline)
     if abort:
         findings[0] = replace(findings[0], advice=abort.advice or findings[0].advice)
         checkpoint = _named(abort.checkpoint, checkpoints) if abort.checkpoint else None
 
-    flags = []
+    settings: dict[str, float] = {}
     if status in (FAILED, DEGRADING):
         kinds = {f.kind for f in findings if f.severity in (FAILED, DEGRADING)}
-        flags = _resume_flags(checkpoint) + _flags(timeline, kinds, abort)
-        period = timeline.last.params.get("save_every_n", 0)
-        if checkpoint is None and onset and 2000 <= onset.step < period:
-            flags += ["--save-every-n", "1000"]  # so that next time there is one
+        if checkpoint:
+            settings.update([resume_setting(checkpoint)])
+        unsaved_onset = onset.step if onset and not checkpoint else 0
+        settings.update(changed_settings(timeline, kinds, abort, unsaved_onset))
     elif status == "unknown":
         message = "There are too few batch lines to judge by. The run may still be starting."
         findings.append(Finding("too_little", NOTE, message))
-    return Diagnosis(run, status, findings, onset, checkpoint, flags)
+    return Diagnosis(run, status, findings, onset, checkpoint, as_flags(settings, known))
 
 
 def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
@@ -120,9 +122,10 @@ def _findings(timeline: Timeline) -> list[Finding]:
     crash = crash_finding(timeline.last.errors)
     scale = find_small_scale(now)
     dead = find_non_finite(now, guarded=bool(timeline.incidents))
-    model = [finding for finding in (scale, dead, find_decay(now)) if finding]
+    learning = find_no_gain(timeline), find_decay(now), find_empty_epochs(timeline.last)
+    model = list(filter(None, (scale, dead, *learning)))
     if restarting and not timeline.last.finished:
-        model = [replace(finding, severity=NOTE) for finding in model]
+        model = [f if f.kind == "empty_epoch" else replace(f, severity=NOTE) for f in model]
     gravest = next((f for f in model if f.severity == FAILED), None)
     if crash and gravest and crash.kind in (gravest.kind, "crash"):
         crash = None  # the same thing, said with less
@@ -132,6 +135,7 @@ def _findings(timeline: Timeline) -> list[Finding]:
         findings = [crash, *model] if crash else model
     if any(f.kind == "scale_collapse" and f.severity == FAILED for f in findings):
         findings = [f for f in findings if f.kind not in ("small_scale", "scale_dip")]
+        findings = [explain_collapse(finding, timeline) for finding in findings]
 
     if not any(f.severity in (FAILED, DEGRADING) for f in model):
         findings += find_in_validation(now)
@@ -152,28 +156,3 @@ def _status(timeline: Timeline, findings: list[Finding]) -> str:
     finite = sum(math.isfinite(p.loss or 0.0) for p in timeline.points)
     enough = finite >= (1 if last.finished else 2) and (last.points or last.finished)
     return "healthy" if enough else "unknown"
-
-
-def _resume_flags(checkpoint: Checkpoint | None) -> list[str]:
-    if checkpoint is None:
-        return []
-    step = checkpoint_step(checkpoint.path)
-    if step is not None:
-        return ["--start-batch", str(step)]
-    return ["--start-epoch", str(int(re.findall(r"\d+", checkpoint.path)[-1]) + 1)]
-
-
-def _flags(timeline: Timeline, kinds: set[str], abort: Abort | None) -> list[str]:
-    params, flags = timeline.last.params, []
-    key = rate_key(params)
-    flag = "--" + (key or "base_lr").replace("_", "-")
-    if abort:
-        flags += [flag, f"{abort.rate:g}"] if abort.rate else []
-    elif key and kinds & _RATE_TOO_HIGH:
-        in_force = [e.value["base_lr"] for e in timeline.incidents if e.value.get("base_lr")]
-        rate = min([params[key], *in_force])
-        on_ladder = next_base_lr(rate) if rate <= 0.05 else None
-        flags += [flag, f"{on_ladder or rate / 2:g}"]
-    if "out_of_memory" in kinds and params.get("max_duration"):
-        flags += ["--max-duration", str(max(1, int(params["max_duration"] * 0.75)))]
-    return flags

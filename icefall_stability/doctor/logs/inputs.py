@@ -50,7 +50,7 @@ def read_run(paths: Sequence[str]) -> Run:
     if not (reader.recognised or checkpoints or incidents):
         raise InputError(
             f"found no icefall training log in {', '.join(paths)}. Name an exp dir, one of its"
-            " log/log-train-* files, or a capture of the console."
+            " log/log-train-* files, or a capture of the console; logs of decoding do not count."
         )
     timeline = build_timeline(reader.starts or [RankLog()])
     add_incidents(timeline, incidents)

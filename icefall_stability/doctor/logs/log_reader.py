@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from . import messages
-from .crashes import VAGUE, crash_kind
+from .crashes import crash_kind
 from .records import Record, log_lines, split_records
 from .series import BatchLine, LogLine, RankLog, Reading
 
@@ -17,7 +17,14 @@ _QUOTED = 500  # characters kept of a line
 _SAVE = re.compile(r"Sav(?:ing|ed)\s*(?:checkpoint\s*)?(?:to)?\s*(.*?(?:epoch|checkpoint)-\d+\.pt)")
 _LOAD = re.compile(r"(?:Loading|Resum|Continu).*?((?:epoch|checkpoint)-\d+\.pt)")
 _HARMLESS_TRACEBACK = re.compile("Exception ignored|--- Logging error ---|Exception in thread")
-_ANOTHER_PROGRAM = ("Decoding started", "Started decoding")
+_ANOTHER_PROGRAM = re.compile(r"(?i)(?:decoding|infer\w*|evaluation) started|started decoding")
+_SCRIPT = r"(?:pre)?(?:train|finetune)(?![a-z]|_bpe)[\w-]*\.py"
+_TRAINING_LOGGER = re.compile(rf"\[{_SCRIPT}:")
+_TRAINING_FRAME = re.compile(rf'{_SCRIPT}", line \d+, in (?:<module>|main|run|train)')
+_TRAINING_ERRORS = ("aborted", "scale_collapse", "non_finite_error", "empty_epoch")
+_PRETRAINED = re.compile(r"(?i)(?:load|initiali[sz])\w* .*(?:checkpoint|pre-?trained|\.pth?\b)")
+_NOT_WEIGHTS = re.compile(r"L(?:inv)?\.pt|\bH?L?G\b|\blang|\bLM\b")  # graphs are saved as .pt too
+_WITHOUT_K2 = re.compile(r"(?i)(?:failed|unable|could not|cannot) (?:to )?import k2\b")
 
 
 class LogReader:
@@ -26,7 +33,7 @@ class LogReader:
     def __init__(self) -> None:
         self.starts: list[RankLog] = []
         self.recognised = False
-        """Whether anything looked like icefall's output."""
+        """Whether anything came from training, and not from decoding or preparing data."""
         self.thinned = False
         self._kept = 0
 
@@ -34,37 +41,45 @@ class LogReader:
         self._file = "<stdin>" if path == "-" else path
         self._open: dict[int | None, RankLog] = {}
         self._latest: RankLog | None = None
-        self._training = True
+        self._without_k2: LogLine | None = None
+        self._training, self._trained, logged = True, False, False
         for record in split_records(log_lines(path)):
             if record.start is not None:
+                logged = True
                 self._read_message(record)
             if self._training and (record.start is None or len(record.lines) > 1):
                 self._read_loose_lines(record)
             if self._kept > _MOST_LINES:
                 self._thin()
+        self.recognised |= self._trained
+        if logged and not self._trained:  # a file of bare errors may be the run's stderr
+            self.starts = [
+                s for s in self.starts if s.first_line and s.first_line.file != self._file
+            ]
 
     def _read_message(self, record: Record) -> None:
-        self.recognised = True
         text = record.joined()[:50_000]
         message = text[record.start :]
         line = LogLine(self._file, record.number, text[:_QUOTED].rstrip())
         if message.startswith("Training started"):
-            self._training = True
+            self._training = self._trained = True
             early = self._open.get(record.rank)
             if not early or early.announced or early.points or early.errors or early.finished:
                 early = self._begin(record.rank, line)
             early.announced = True
+            early.pretrained |= "[finetune" in text
             return
-        if message.startswith(_ANOTHER_PROGRAM):
+        if _ANOTHER_PROGRAM.match(message):
             self._training = False
         if not self._training:
             return
         start = self._latest = self._open.get(record.rank) or self._begin(record.rank, line)
+        self._trained = self._trained or bool(_TRAINING_LOGGER.search(text, 0, record.start or 0))
         if message.startswith("Epoch"):
             if batch := messages.parse_batch(message):
                 self._add_batch(start, batch, line)
-            else:
-                self._add(start, start.validations, messages.parse_validation(message), line)
+            elif losses := messages.parse_validation(message):
+                self._add(start, start.validations, losses.total, line, losses.terms)
         elif message.startswith("Clipping_scale"):
             self._add(start, start.norms, messages.parse_median_norm(message), line)
         elif message.startswith("Whitening") and "metric=nan" in message:
@@ -85,31 +100,38 @@ class LogReader:
         elif found := _SAVE.match(message):
             self._add(start, start.saves, found[1], line)
         elif not start.points and (found := _LOAD.match(message)):
-            start.loaded = found[1]
-        elif not message.startswith("Exclude cut"):  # which quotes a transcript
-            self._note_error(start, record.lines[0][record.start :], line)
+            start.loaded, start.pretrained = found[1], True
+        elif _WITHOUT_K2.search(message):
+            self._without_k2 = line
+        elif message.startswith("Exclude cut"):
+            pass  # it quotes a transcript, which may say anything
+        elif kind := crash_kind(record.lines[0][record.start :]):
+            self._note_error(start, kind, line)
+        elif not start.points and _PRETRAINED.match(message) and not _NOT_WEIGHTS.search(message):
+            start.pretrained = True
 
     def _read_loose_lines(self, record: Record) -> None:
-        harmless = False
+        harmless, frame = False, ""
         for number, text in record.loose_lines():
+            if 'File "' in text:
+                frame = text
+                self._trained |= bool(_TRAINING_FRAME.search(text))
             if _HARMLESS_TRACEBACK.search(text):
                 harmless = True
             elif harmless:
                 harmless = crash_kind(text) in (None, "crash")
-            elif kind := crash_kind(text):
+            elif "k2" in text and _WITHOUT_K2.search(text):
+                self._without_k2 = LogLine(self._file, number, text.strip()[:_QUOTED])
+            elif kind := crash_kind(text, frame):
                 line = LogLine(self._file, number, text.strip()[:_QUOTED])
-                self._note_error(self._latest or self._begin(None, line), text, line)
-                self.recognised |= kind not in VAGUE
-            elif not self.recognised and 'File "' in text:
-                self.recognised = bool(re.search(r"icefall|train\.py|/k2/|lhotse", text))
+                self._note_error(self._latest or self._begin(None, line), kind, line)
 
-    def _note_error(self, start: RankLog, text: str, line: LogLine) -> None:
-        kind = crash_kind(text)
+    def _note_error(self, start: RankLog, kind: str, line: LogLine) -> None:
         if kind == "crash" and start.small_scales and start.small_scales[-1].value < 1e-5:
             kind = "scale_collapse"  # the log file shows only the bad model being saved
-        if kind is not None:
-            after_the_end = start.finished and kind in VAGUE
-            (start.survived if after_the_end else start.errors).setdefault(kind, line)
+        self._trained |= kind in _TRAINING_ERRORS
+        start.without_k2 = start.without_k2 or self._without_k2
+        (start.survived if start.finished else start.errors).setdefault(kind, line)
 
     def _went_on(self, start: RankLog) -> None:
         """Training followed, so earlier errors were caught. A traceback names no rank."""
@@ -125,10 +147,13 @@ class LogReader:
             self.thinned = True
         return start
 
-    def _add(self, start: RankLog, events: list[Reading], value: Any, line: LogLine) -> None:
+    def _add(
+        self, start: RankLog, kept: list[Reading], value: Any, line: LogLine, *terms: Any
+    ) -> None:
         if value is not None:
-            events.append(Reading(start.step, value, line))
+            kept.append(Reading(start.step, value, line, *terms))
             self._kept += 1
+            self._trained = True
 
     def _add_batch(self, start: RankLog, batch: messages.Batch, line: LogLine) -> None:
         step, place = batch.batch, (batch.epoch, batch.batch)
@@ -142,15 +167,16 @@ class LogReader:
                 if batch.epoch == last.epoch and "log_interval" not in start.params:
                     start.interval = min(start.interval, batch.batch - last.batch)
                 step = last.step_of(*place, start.interval)
-        level = total = messages.main_term(batch.totals)
-        if total and (not start.params or "model_warm_step" in start.params):
-            # These recipes raise pruned_loss's weight from 0 to 0.1 to 1: judge the final mix.
-            terms = batch.totals
-            if "pruned_loss" in terms and "simple_loss" in terms:
-                level = max(total, 0.5 * terms["simple_loss"] + terms["pruned_loss"])
+        if batch.global_batch and not start.points:
+            step = int(batch.global_batch)
+        elif batch.global_batch and start.global_batch and batch.global_batch > start.global_batch:
+            step = start.step + int(batch.global_batch - start.global_batch)
+        start.global_batch = batch.global_batch
         start.points.append(
-            BatchLine(step, *place, batch.loss, total, level, batch.lr, batch.scale, line)
+            BatchLine(step, *place, batch.loss, *batch.running, batch.lr, batch.scale, line)
         )
+        start.without_k2, self._without_k2 = start.without_k2 or self._without_k2, None
+        self._trained = True
         self._kept += 1
         self._add(start, start.norms, batch.norm, line)
         start.nan_activations = None

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 import re
+from functools import lru_cache
+from sys import intern
 from typing import Any, NamedTuple
 
 _NUMBER = r"(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
-_TERM = re.compile(rf"\b(\w*loss)={_NUMBER}(?=[,\s\]]|$)")
+_TERM = re.compile(rf"\b(\w+)={_NUMBER}(?=[,\s\]]|$)")
+_NOT_A_LOSS = re.compile(
+    r"(?i)^(?!.*loss).*(?:acc|correct|count|utt_|frames|tokens|num_|top\d|scale)"
+)
+_MAIN_TERMS = ("loss", "generator_loss", "tot_loss")  # a GAN has several: take its generator's
+_GLOBAL_BATCH = re.compile(r"global_batch_idx:\s*(\d{1,12}),")
 _BATCH = re.compile(r"Epoch\s*(\d{1,9}),\s*batch\s*(\d{1,12}),")
 _BRACKETS = re.compile(r"\b(\w*)loss\[([^\]]*)\]")
 _OLD_BATCH = re.compile(rf"batch\s*avg\s*loss:?\s*{_NUMBER},.*?total\s*avg\s*loss:?\s*{_NUMBER},")
-_VALIDATION = re.compile(r"Epoch\s*\d+,\s*valid")
+_VALIDATION = re.compile(r"Epoch\s*\d+,\s*(?:\w+:\s*\d+,\s*)*valid")
 _OLD_VALIDATION = re.compile(rf"valid\s*loss:?\s*{_NUMBER},")
 _LR = re.compile(r"lr(?:_g)?:\s*(\d\.\d+e[-+]\d\d|\d\.\d+(?=,))")
 _SCALE = re.compile(r"grad_scale:\s*(\d+\.?\d*(?:e[-+]\d\d)?)")
@@ -20,54 +27,70 @@ _QUARTILES = re.compile(r"grad-norm\s*quartiles\s*(?:\d\.\d+e[-+]\d\d\s*){2}(\d\
 _SMALL_SCALE = re.compile(rf"Grad\s*scale\s*is\s*small:\s*{_NUMBER}")
 _INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*")
 _ROLLBACK = re.compile(rf"Back\s*to\s*step\s*(\d+),\s*base_lr\s*{_NUMBER}\s*->\s*{_NUMBER},")
-_PARAMS = re.compile(
-    r"""["'](base_lr|initial_lr|max_duration|start_batch|log_interval|model_warm_step"""
-    r"""|save_every_n)["']:\s*(\d{1,12}\.?\d*(?:e-\d+)?)"""
-)
+_PARAM = re.compile(r"""["'](\w+)["']:\s*(?:(\d{1,12}\.?\d*(?:e-\d+)?)|([^\s,}]+))""")
+_UNSET = ("None", "null", "False", "false", "''", '""')
+
+
+class Losses(NamedTuple):
+    total: float | None
+    terms: dict[str, float]
+    """The parts of which the total is a weighted sum, if they are logged."""
 
 
 class Batch(NamedTuple):
     epoch: int
     batch: int
     loss: float | None
-    totals: dict[str, float]
+    running: Losses
+    """icefall's ``tot_loss``."""
     lr: float | None
     scale: float | None
     norm: float | None
+    global_batch: float | None
 
 
 def parse_batch(message: str) -> Batch | None:
     """None if it is not a batch line, or is cut off before its loss.
 
     >>> parse_batch("Epoch 0, batch 10, batch avg loss 1.2000, total avg loss: 1.4000, ")[:4]
-    (0, 10, 1.2, {'loss': 1.4})
+    (0, 10, 1.2, Losses(total=1.4, terms={}))
     """
     head = _BATCH.match(message)
     if not head:
         return None
     brackets = _BRACKETS.findall(message)
     if brackets:
-        loss = main_term(_terms(brackets[0][1]))
-        totals = _terms(next((text for name, text in brackets if name == "tot_"), ""))
+        # A script that keeps no running mean is judged by its batches.
+        running = next((text for name, text in brackets if name == "tot_"), brackets[-1][1])
+        loss, totals = _losses(brackets[0][1]).total, _losses(running)
+        if len(brackets) == 1 and "lr:" not in message:
+            totals = Losses(None, {})  # the line is cut off
     elif old := _OLD_BATCH.search(message):
-        loss, totals = float(old[1]), {"loss": float(old[2])}
+        loss, totals = float(old[1]), Losses(float(old[2]), {})
     else:
         return None
     tail = message[message.rfind("frames") + 1 :]
     scale = _number(_SCALE, tail) or None  # 0.0 is what is left of a line cut off in 0.0625
     lr, norm = _number(_LR, tail), _number(_NORM, tail)
-    return Batch(int(head[1]), int(head[2]), loss, totals, lr, scale, norm)
+    return Batch(
+        int(head[1]), int(head[2]), loss, totals, lr, scale, norm, _number(_GLOBAL_BATCH, message)
+    )
 
 
-def parse_validation(message: str) -> float | None:
-    """The validation loss. icefall leaves it out if every batch was non-finite: that is NaN."""
+def parse_validation(message: str) -> Losses | None:
+    """icefall leaves the loss out if every batch was non-finite: that is NaN.
+
+    >>> parse_validation("Epoch 2, global_batch_idx: 9, validation: loss=0.5, acc=0.9, over 7")
+    Losses(total=0.5, terms={})
+    """
     if not _VALIDATION.match(message):
         return None
     terms, over, _ = message.partition("over")
     if not over:
-        return _number(_OLD_VALIDATION, message)
-    loss = main_term(_terms(terms))
-    return math.nan if loss is None else loss
+        old = _number(_OLD_VALIDATION, message)
+        return None if old is None else Losses(old, {})
+    losses = _losses(terms)
+    return Losses(math.nan, {}) if losses.total is None else losses
 
 
 def parse_median_norm(message: str) -> float | None:
@@ -81,12 +104,14 @@ def parse_small_scale(message: str) -> float | None:
 
 
 def parse_params(message: str) -> dict[str, float]:
-    """The settings that the advice needs, from a dict or from JSON.
+    """Every setting, from a dict or from JSON: its number, or else 1 if it is set and 0 if not.
 
-    >>> parse_params("{'base_lr': 0.04, 'exp_dir': PosixPath('zipformer/exp')}")
-    {'base_lr': 0.04}
+    >>> parse_params("{'base_lr': 0.04, 'exp_dir': PosixPath('exp'), 'finetune_ckpt': None}")
+    {'base_lr': 0.04, 'exp_dir': 1.0, 'finetune_ckpt': 0.0}
     """
-    return {key: float(number) for key, number in _PARAMS.findall(message)}
+    return {
+        key: float(number or word not in _UNSET) for key, number, word in _PARAM.findall(message)
+    }
 
 
 def parse_incident(message: str) -> dict[str, Any] | None:
@@ -105,16 +130,22 @@ def parse_incident(message: str) -> dict[str, Any] | None:
     return incident
 
 
-def main_term(terms: dict[str, float]) -> float | None:
-    """The loss that is optimised. A GAN has several; take its generator's."""
-    for name in ("loss", "generator_loss", "tot_loss"):
-        if name in terms:
-            return terms[name]
-    return next(iter(terms.values()), None)
+def _losses(text: str) -> Losses:
+    """
+    >>> _losses("loss=3, ctc=1, att=5, acc=0.4, ")
+    Losses(total=3.0, terms={'ctc': 1.0, 'att': 5.0})
+    """
+    terms = {intern(name): float(value) for name, value in _TERM.findall(text) if _is_loss(name)}
+    named = [name for name in terms if "loss" in name]
+    main = next((name for name in (*_MAIN_TERMS, *named) if name in terms), None)
+    total = terms.pop(main) if main else None
+    # One number beside the total, not even called a loss, is no breakdown of it.
+    return Losses(total, terms if len(terms) > 1 or len(named) > 1 else {})
 
 
-def _terms(text: str) -> dict[str, float]:
-    return {name: float(value) for name, value in _TERM.findall(text)}
+@lru_cache(maxsize=256)
+def _is_loss(name: str) -> bool:
+    return not _NOT_A_LOSS.match(name)
 
 
 def _number(pattern: re.Pattern[str], text: str) -> float | None:

@@ -13,7 +13,7 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
 _HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
 _LEVEL = re.compile(r"(?:INFO|WARNING|ERROR|CRITICAL|DEBUG) *$")
 _HEADLESS = re.compile(
-    r"Epoch \d+, (?:batch|valid)|Training started|Grad scale is small|Stability guard:|Done!\s*$"
+    r"Epoch \d+, (?:batch|valid|global_batch_idx)|Training started|Grad scale is small|Stability guard:|Done!\s*$"
     r"|Saving checkpoint to|Clipping_scale=|(?<!: )\{(?:$|'best_train_loss)"
 )
 _LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")

@@ -72,7 +72,8 @@ def _rate(resume: Resume, before: list[BatchLine], first: BatchLine) -> Finding 
 
 def _loss(before: list[BatchLine], after: list[BatchLine]) -> Finding | None:
     levels = [
-        [p.level for p in side if p.level and 0 < p.level < math.inf] for side in (before, after)
+        [p.tot_loss for p in side if p.tot_loss and 0 < p.tot_loss < math.inf]
+        for side in (before, after)
     ]
     if not levels[0] or len(levels[1]) < 2:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,8 +33,8 @@ class BatchLine(NamedTuple):
     batch: int
     loss: float | None
     tot_loss: float | None
-    level: float | None
-    """``tot_loss`` with the jumps taken out that older recipes make in its weights."""
+    terms: Mapping[str, float]
+    """The parts of ``tot_loss``. A recipe may change their weights as it warms up."""
     lr: float | None
     scale: float | None
     line: LogLine
@@ -56,6 +57,8 @@ class Reading(NamedTuple):
     step: int
     value: Any
     line: LogLine
+    terms: Mapping[str, float] = {}
+    """The parts of a validation loss."""
 
 
 @dataclass
@@ -89,6 +92,10 @@ class RankLog(Series):
     params: dict[str, Any] = field(default_factory=dict)
     loaded: str | None = None
     """The checkpoint that it began from."""
+    pretrained: bool = False
+    """Whether it loaded weights from anywhere, or is a fine-tuning script."""
+    without_k2: LogLine | None = None
+    """The warning that k2 could not be imported."""
     errors: dict[str, LogLine] = field(default_factory=dict)
     """By kind, the first sign of a crash that no training followed."""
     survived: dict[str, LogLine] = field(default_factory=dict)
@@ -99,6 +106,8 @@ class RankLog(Series):
     finished: bool = False
     interval: int = 50
     """Batches between two lines."""
+    global_batch: float | None = None
+    """The script's own count of steps at the last line, where it logs one."""
 
     @property
     def step(self) -> int:

@@ -56,10 +56,11 @@ def facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     elif diagnosis.in_trouble:
         when = "from before the trouble" if onset else "to go on from"
         rows.append(("Last good checkpoint", f"found none {when}"))
-    if diagnosis.in_trouble and (diagnosis.flags or onset):
-        label = "Go on with" if checkpoint else "Start again with"
-        fresh = [] if checkpoint else ["a new --exp-dir"]
-        rows.append((label, " and ".join(filter(None, [shlex.join(diagnosis.flags), *fresh]))))
+    changes = [shlex.join(diagnosis.flags)] if diagnosis.flags else []
+    if checkpoint and changes:
+        rows.append(("Go on with", changes[0]))
+    elif not checkpoint and (changes or onset):
+        rows.append(("Start again with", " and ".join([*changes, "a new exp dir"])))
     return rows
 
 

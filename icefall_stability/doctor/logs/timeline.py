@@ -29,6 +29,8 @@ class Timeline(Series):
 
     launches: list[RankLog] = field(default_factory=list)
     """One for each start of the script, with the errors of all its ranks."""
+    origin: RankLog = field(default_factory=RankLog)
+    """The launch with which this history begins."""
     resumes: list[Resume] = field(default_factory=list)
     discarded_saves: set[str] = field(default_factory=set)
     ranks: int = 1
@@ -36,6 +38,10 @@ class Timeline(Series):
     @property
     def last(self) -> RankLog:
         return self.launches[-1] if self.launches else RankLog()
+
+    @property
+    def last_trained(self) -> RankLog:
+        return next((launch for launch in reversed(self.launches) if launch.points), RankLog())
 
     @property
     def since_rollback(self) -> Series:
@@ -102,6 +108,7 @@ def _merge(ranks: list[RankLog]) -> RankLog:
         outlived = not other.points and bool(lead.points) and other.rank is None
         for kind, line in other.errors.items():
             (lead.survived if outlived else lead.errors).setdefault(kind, line)
+        lead.without_k2 = lead.without_k2 or other.without_k2
         lead.params = {**other.params, **lead.params}
         lead.small_scales = lead.small_scales or other.small_scales
         lead.saves = lead.saves or other.saves
@@ -115,8 +122,10 @@ def _append(timeline: Timeline, launch: RankLog) -> None:
         base = _rewind(timeline, launch)
         shift = base - launch.points[0].step if base is not None else _shift_from_saves(launch)
         if timeline.points:
-            before = next(old.params for old in reversed(timeline.launches) if old.points)
+            before = timeline.last_trained.params
             timeline.resumes.append(Resume(len(timeline.points), before, launch.params))
+        else:
+            timeline.origin = launch
     else:
         shift = timeline.points[-1].step if timeline.points else 0
     steps = [point.step for point in launch.points] + [launch.step + launch.interval]
@@ -148,8 +157,11 @@ def _rewind(timeline: Timeline, launch: RankLog) -> int | None:
     name = f"checkpoint-{start_batch}.pt" if start_batch else launch.loaded
     saved = [save.step for save in timeline.saves if file_name(save.value) == name]
     before = [p for p in timeline.points if (p.epoch, p.batch) < (first.epoch, first.batch)]
+    earlier = timeline.last_trained.params
     base: int | None = None
-    if saved:
+    if earlier and launch.params and earlier.get("train_stage") != launch.params.get("train_stage"):
+        pass  # VALL-E's second stage trains another decoder, with a loss of its own
+    elif saved:
         base = saved[-1]
     elif start_batch:
         base = start_batch
@@ -182,6 +194,11 @@ def checkpoint_step(path: str) -> int | None:
     (4000, None)
     """
     match = re.search(r"checkpoint-(\d+)\.pt$", path)
+    return int(match[1]) if match else None
+
+
+def checkpoint_epoch(path: str) -> int | None:
+    match = re.search(r"epoch-(\d+)\.pt$", path)
     return int(match[1]) if match else None
 
 

@@ -31,6 +31,7 @@ class Weights:
             content = read_plain(path)
             step = content.get("batch_idx_train")
             self.step: int | None = step if isinstance(step, int) else None
+            self.params = [key for key in content if isinstance(key, str)]
             parts = {k: content[k] for k in ("model", "model_avg") if content.get(k) is not None}
             self._tensors = {
                 f"{part}.{name}": storage
