@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from .files import atomic_write as atomic_write
     from .files import read_text as read_text
     from .grad_scale import check_grad_scale as check_grad_scale
-    from .guard import Guard as Guard
-    from .guard import GuardConfig as GuardConfig
-    from .guard import Step as Step
-    from .guard import read_quarantine as read_quarantine
+    from .guard.config import GuardConfig as GuardConfig
+    from .guard.guard import Guard as Guard
+    from .guard.quarantine import read_quarantine as read_quarantine
+    from .guard.step import Step as Step
     from .lr.backoff import back_off_base_lr as back_off_base_lr
     from .lr.backoff import next_base_lr as next_base_lr
     from .lr.schedule import WarmupAnneal as WarmupAnneal
@@ -42,13 +42,13 @@ _HOMES = {
     "Alignable": ".doctor.alignment",
     "BatchShuffleSampler": ".sampling",
     "GradScaleTooSmallError": ".err",
-    "Guard": ".guard",
-    "GuardConfig": ".guard",
+    "Guard": ".guard.guard",
+    "GuardConfig": ".guard.config",
     "InputError": ".err",
     "RankGroup": ".distributed",
     "StabilityError": ".err",
     "StableBucketingSampler": ".sampling",
-    "Step": ".guard",
+    "Step": ".guard.step",
     "TrainingAborted": ".err",
     "WarmupAnneal": ".lr.schedule",
     "atomic_write": ".files",
@@ -59,7 +59,7 @@ _HOMES = {
     "load_latest_checkpoint": ".checkpoint.io",
     "next_base_lr": ".lr.backoff",
     "raise_grad_scale_is_too_small_error": ".err",
-    "read_quarantine": ".guard",
+    "read_quarantine": ".guard.quarantine",
     "read_text": ".files",
     "reduce_metrics": ".script_helpers",
     "save_checkpoint": ".checkpoint.io",

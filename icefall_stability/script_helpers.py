@@ -40,7 +40,7 @@ def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
         def guarded(*args: Any, **kwargs: Any) -> None:
             from torch.nn.parallel import DistributedDataParallel
 
-            from .guard.passes import is_out_of_memory
+            from .guard.local.forward import is_out_of_memory
 
             call = inspect.signature(scan).bind(*args, **kwargs)
             model, optimizer = call.arguments["model"], call.arguments["optimizer"]

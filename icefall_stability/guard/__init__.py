@@ -1,8 +1,12 @@
-"""One guarded step: local gradient, agreement, decision, action."""
+"""One guarded step: observe, decide, act. Names load on use, so the policy needs no torch."""
 
-from .config import GuardConfig
-from .guard import Guard
-from .quarantine import read_quarantine
-from .step import Step
+from importlib import import_module
+from typing import Any
 
 __all__ = ["Guard", "GuardConfig", "Step", "read_quarantine"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("..", __name__), name)

@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 import copy
-import math
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
 
-from . import notices, resume
-from .action import Actor
-from .agreement import agree, agree_on_the_end
+from ..checkpoint.io import unwrap
+from ..distributed import RankGroup
+from ..err import InputError, TrainingAborted
+from ..events import BadDevCuts, CutFault, Event
+from ..lr.backoff import is_scaled_adam
+from . import state as stored
+from .act.executor import Executor
+from .act.optimization import Optimization
+from .act.schedules import Schedule
+from .act.snapshots import Snapshots
+from .act.training_state import TrainingState
+from .agreement import Agreement
 from .config import GuardConfig
-from .loader import Loaders
-from .passes import LossFn
-from .quarantine import Blame
-from .recovery import Recovery
-from .rows import Rows
-from .run import Run
-from .step import Step
-from .validation import Validator
+from .listeners.incidents import IncidentFile
+from .listeners.log import log
+from .local.batch import CutBatch
+from .local.forward import Forward, LossFn
+from .local.loader import Loaders
+from .local.validation import Validator
+from .policy import observations as seen
+from .policy.actions import Done
+from .policy.decide import decide
+from .policy.resume import fresh
+from .policy.state import Setup
+from .quarantine import FILENAME, QuarantineFile
+from .script import Script
+from .step import NoInfo, Step, outcome
+from .supported import check_model, check_optimizer
 
 
 class Guard:
@@ -69,37 +85,58 @@ class Guard:
         amp_dtype: torch.dtype | None = None,
         config: GuardConfig = GuardConfig(),  # noqa: B008 (frozen)
     ) -> None:
-        run = self._run = Run(
-            model, optimizer, scheduler, scaler, Path(exp_dir), params, model_avg, amp_dtype, config
+        bare = unwrap(model)
+        check_optimizer(optimizer, config)
+        device = optimizer.param_groups[0]["params"][0].device
+        ranks = self._ranks = RankGroup(device, None if model is bare else model.process_group)
+        check_model(bare, ranks.world_size)
+        script = self._script = Script(params)
+        schedule = self._schedule = Schedule(optimizer, scheduler)
+        optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
+        forward = Forward(bare, optimization, amp_dtype, config.loss_reduction == "mean")
+        training = TrainingState(bare, model_avg, optimization, schedule, script)
+        snapshots = self._snapshots = Snapshots(Path(exp_dir))
+        self._executor = Executor(
+            ranks, forward, optimization, schedule, training, snapshots, script
         )
-        self._recovery = Recovery(run)
-        self._actor = Actor(run, self._recovery)
-        self._validator = Validator(run)
+        self._agreement = Agreement(ranks, forward)
+        self._validator = Validator(forward, self._tell_of_dev_cuts)
         self._loaders = Loaders()
-        self._unreadable: list[Blame] = []
-        self._control: Rows | None = None
-        self._begun = False
-        self._rate_is_anchored = False
-        run.ranks.copy_from_leader([*run.model.parameters(), *run.passes.rewind.buffers()])
-        resume.load_quarantine(run, {})
-        if run.params.get("stability"):
-            self.load_state_dict(run.params["stability"])
-        run.publish()
+        self._quarantine_file = QuarantineFile(snapshots.folder / FILENAME)
+        self._listeners: list[Callable[[Event], None]] = [log]
+        if ranks.rank == 0:
+            incidents = IncidentFile(snapshots.folder / "incidents.jsonl", script.params)
+            self._listeners += [self._quarantine_file, incidents]
+
+        lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
+        if not lr > 0:
+            raise InputError(f"The learning rate is {lr}; give a positive one.")
+        kinds = (is_scaled_adam(optimizer), schedule.eden, optimization.clips, device.type == "cpu")
+        self._setup = Setup(config, lr, bool(script.lr_key), *kinds)
+        step = script.params.get("batch_idx_train", 0)
+        self._state = fresh(uuid.uuid4().hex, self._setup, step, self._stock_lr_ratio({}))
+        self._begun = self._resumed = False
+        self._rollbacks_on_disk = 0
+        saved = script.params.get("stability")
+        ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
+        self._read_quarantine()
+        if saved:
+            self.load_state_dict(saved)
 
     @property
     def quarantined(self) -> set[str]:
         """The IDs of the cuts that are kept out of training."""
-        return set(self._run.quarantine.ids)
+        return set(self._state.quarantine.notes)
 
     @property
     def base_lr(self) -> float:
         """The rate in force."""
-        return self._run.state.ledger.base_lr
+        return self._state.history.base_lr
 
     @property
     def rollbacks(self) -> int:
         """How many rollbacks the run has had, restarts included."""
-        return len(self._run.state.ledger.setbacks)
+        return len(self._state.history.rollbacks)
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Iterate a DataLoader without its unreadable and quarantined cuts.
@@ -108,20 +145,19 @@ class Guard:
         not those fetched ahead. A batch can be left with no cut: call :meth:`step` all the same,
         so that the ranks stay together.
         """
-        run = self._run
-        for batch, unreadable in self._loaders.iterate(loader, run.quarantine.not_to_load()):
-            self._unreadable += unreadable
-            if unreadable and run.ranks.world_size == 1:
-                notices.quarantine(run, unreadable, 0, Rows(batch).shape())
-            if run.quarantine.ids:
-                rows = Rows(batch)
-                kept = rows.without(run.quarantine.ids)
+        hidden = self._state.quarantine.not_to_load()
+        for batch, unreadable in self._loaders.iterate(loader, hidden):
+            self._agreement.news.bad_data += unreadable
+            if unreadable and self._ranks.world_size == 1:
+                self._settle(seen.Unreadable(unreadable, CutBatch(batch).shape()))
+            if self._state.quarantine.notes:
+                rows = CutBatch(batch)
+                kept = rows.without(self._state.quarantine.notes)
                 batch = batch if len(kept) == len(rows) else rows.take(kept)
             yield batch
-        agree_on_the_end(run)
+        self._agreement.end_of_data()
         if self._begun:
-            self._actor.end_epoch()
-            run.publish()
+            self._settle(seen.EpochEnded(self._executor.bad_weight()))
 
     def step(self, batch: Any, loss_fn: LossFn) -> Step:
         """Train on one batch: forward, backward, scaler, optimizer, scheduler and ``zero_grad``.
@@ -135,38 +171,34 @@ class Guard:
         Raises:
           TrainingAborted: Recovery has failed. The message is a report.
         """
-        run, progress = self._run, self._run.state.progress
-        counter = run.params.get("batch_idx_train")
         if not self._begun:
-            self._begin(counter)
-        self._actor.batch_idx_train = counter if counter != run.last_counter else None
-        run.last_counter = counter
-        progress.step = self._actor.batch_idx_train or progress.step + 1
-        self._recovery.save_ledger()
-        run.updater.refresh()
-
-        rows = Rows(batch)
-        unreadable, self._unreadable = self._unreadable, []
-        dev_incidents, self._validator.unreported = self._validator.unreported, []
-        try:
-            agreed = agree(run, rows, loss_fn, self._control, unreadable, dev_incidents)
-            step = self._actor.act(agreed, rows, loss_fn)
-            if step.counted and len(agreed.own.rows) == len(rows) > 0:
-                self._control = rows
-            return step
-        finally:
-            run.publish()
+            self._begin()
+        state, rows, optimization = self._state, CutBatch(batch), self._optimization
+        step = self._script.next_step(state.progress.step)
+        gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
+        self._write_history()
+        optimization.refresh()
+        own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
+        self._executor.work = (rows, own.rows, loss_fn)
+        done = self._settle(
+            gradient._replace(
+                completes_update=optimization.held + 1 >= self._setup.config.accumulate,
+                may_be_saved=self._script.may_save(step),
+            )
+        )
+        if done.raises:
+            raise own.error or TrainingAborted(done.raises)
+        if done.reason is None and len(own.rows) == len(rows) > 0:
+            self._agreement.last_good_batch = rows
+        info = own.info if own.loss is not None else NoInfo()
+        return outcome(done, gradient.loss, info, optimization.last_norm)
 
     def flush(self) -> bool:
         """Apply an unfinished accumulation now, and return whether the weights changed.
 
         Checkpoints hold no gradients, so call it before you save if you want exact resume.
         """
-        if not self._run.updater.held:
-            return False
-        applied = self._actor.update(math.nan) is not None
-        self._run.publish()
-        return applied
+        return bool(self._optimization.held) and self._settle(seen.Flushed()).applied
 
     def validate(self, loader: Iterable[Any], loss_fn: LossFn) -> Any:
         """Sum ``loss_fn``'s info over this rank's dev batches, leaving out and naming bad cuts.
@@ -181,21 +213,21 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data with a version field; the same as ``params["stability"]``."""
-        return copy.deepcopy(self._run.publish())
+        return copy.deepcopy(stored.dump(self._state))
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Take up a saved state, and put its rate in force unless a lower one is asked for.
 
         None, as from ``checkpoint.get("stability")`` on a stock checkpoint, is accepted.
         """
-        run = self._run
         if state:
-            resume.load_state(run, state)
-            run.updater.drop_held()
-            self._begun = False
-            self._actor.just_loaded = self._rate_is_anchored = True
-        resume.enforce_rate(run)
-        run.publish()
+            saved = stored.load(state)
+            on_disk = self._ranks.on_rank_zero(self._snapshots.read_history)
+            self._settle(seen.Loaded(saved, on_disk, self._schedule.bare_lr()))
+            self._read_quarantine()
+            self._optimization.drop_held()
+            self._begun, self._resumed, self._rollbacks_on_disk = False, True, self.rollbacks
+        self._settle(self._schedule.found(None))
 
     def resume(self, checkpoint: Mapping[str, Any] | None) -> None:
         """:meth:`load_state_dict` for a whole checkpoint, with warnings for what it lacks.
@@ -204,21 +236,61 @@ class Guard:
         """
         if checkpoint is None:
             return
-        run = self._run
-        if not checkpoint.get("stability"):
-            run.state.anchor = run.rates.stock_anchor(run.asked_lr, checkpoint, run.rate_key)
-            self._rate_is_anchored = True
-        self.load_state_dict(checkpoint.get("stability"))
-        resume.check_parts(run, checkpoint)
+        if checkpoint.get("stability"):
+            self.load_state_dict(checkpoint["stability"])
+        else:
+            self._resumed = True
+            self._settle(self._schedule.found(self._stock_lr_ratio(checkpoint)))
+        if lacking := self._schedule.lacking(checkpoint):
+            self._settle(seen.PartsLacking(lacking))
 
-    def _begin(self, counter: int | None) -> None:
+    def _settle(self, observation: Any) -> Done:
+        """Decide and act until nothing is left to do. Each action may bring a new observation."""
+        try:
+            while True:
+                self._state, actions, events = decide(observation, self._state, self._setup)
+                self._emit(events)
+                for action in actions:
+                    if isinstance(action, Done):
+                        return action
+                    observation = self._executor.run(action, self._state)
+        finally:  # the script may save its params at any time
+            self._script.params["stability"] = stored.dump(self._state)
+
+    def _emit(self, events: Iterable[Event]) -> None:
+        for event in events:
+            for listener in self._listeners:
+                listener(event)
+
+    def _begin(self) -> None:
         """Before the first step, by when the script has restored all that it will."""
-        run = self._run
         self._begun = True
-        if counter:
-            run.state.progress.step = counter - 1
-        if not self._rate_is_anchored:
-            run.state.anchor = run.rates.stock_anchor(run.asked_lr, {}, None)
-        resume.enforce_rate(run)
-        run.updater.zero_grad()
-        self._recovery.ensure_snapshot()
+        self._settle(self._schedule.found(None if self._resumed else self._stock_lr_ratio({})))
+        self._optimization.zero_grad()
+        counter = self._script.params.get("batch_idx_train")
+        gone = self._ranks.on_rank_zero(lambda: self._snapshots.newest_is_gone(self._state))
+        self._settle(
+            seen.Began(counter - 1 if counter else None, gone, self._executor.bad_weight())
+        )
+
+    def _stock_lr_ratio(self, checkpoint: Mapping[str, Any]) -> float:
+        asked_lr, key = self._setup.asked_lr, self._script.lr_key
+        return self._schedule.first_group_lr_ratio(asked_lr, checkpoint, key)
+
+    def _read_quarantine(self) -> None:
+        known = self._state.quarantine.notes
+        notes = self._ranks.on_rank_zero(lambda: self._quarantine_file.read(known))
+        self._settle(seen.QuarantineRead(notes))
+
+    def _write_history(self) -> None:
+        """This waits for the step after a rollback, so that a loop which saves a checkpoint
+        right after one replays exactly if it is killed before that."""
+        if self.rollbacks > self._rollbacks_on_disk and self._ranks.rank == 0:
+            self._snapshots.write_history(self._state.history)
+        self._rollbacks_on_disk = self.rollbacks
+
+    def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
+        event = BadDevCuts(self._state.progress.step, cut_ids, reason, detail, self._ranks.rank)
+        self._emit([event])
+        if self._ranks.rank != 0:  # the next step takes it to the rank that has the file
+            self._agreement.news.validation = [*self._agreement.news.validation, event]

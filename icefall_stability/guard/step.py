@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .policy.actions import Done, Rejection
+
 
 class NoInfo(dict):
     """The info of a step without any. It adds and logs as an empty ``MetricsTracker`` does."""
@@ -72,3 +74,13 @@ class Step:
     def grad_norm(self) -> float:
         """The update's gradient norm before clipping. On several ranks this reads the device."""
         return float(self._norm)
+
+
+def outcome(done: Done, loss: float, info: Any, norm: Any) -> Step:
+    """What the user is told of a step that ended so."""
+    if done.reason is None:
+        norm = norm if done.applied else math.nan
+        return Step(applied=done.applied, counted=True, loss=loss, info=info, _norm=norm)
+    if done.reason is Rejection.OVERFLOW:  # the stock loop logs such a batch too
+        return Step(reason=done.reason.value, loss=loss, info=info)
+    return Step(rolled_back=done.reason is Rejection.DIVERGENCE, reason=done.reason.value)

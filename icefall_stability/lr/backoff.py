@@ -38,15 +38,15 @@ def is_scaled_adam(optimizer: Any) -> bool:
     )
 
 
-def on_ladder(base_lr: float, optimizer: Any) -> bool:
+def on_ladder(base_lr: float, scaled_adam: bool) -> bool:
     """Whether icefall's advice of 0.005 a step applies: ScaledAdam, above 0.02, up to 0.05."""
     within = LADDER_FLOOR + _ROUNDING < base_lr <= LADDER_TOP + _ROUNDING
-    return within and is_scaled_adam(optimizer)
+    return within and scaled_adam
 
 
-def lowered(base_lr: float, optimizer: Any, factor: float) -> float:
+def lowered(base_lr: float, scaled_adam: bool, factor: float) -> float:
     """One back-off: a rung of the ladder where that applies, else ``factor`` times the rate."""
-    rung = next_base_lr(base_lr) if on_ladder(base_lr, optimizer) else None
+    rung = next_base_lr(base_lr) if on_ladder(base_lr, scaled_adam) else None
     return rung or float(f"{base_lr * factor:.12g}")
 
 
@@ -72,7 +72,7 @@ def back_off_base_lr(
     _check_rate(base_lr)
     if not 0 < factor < 1:
         raise ValueError(f"factor is {factor}; give a number between 0 and 1, such as 0.5.")
-    new = lowered(base_lr, optimizer, factor)
+    new = lowered(base_lr, is_scaled_adam(optimizer), factor)
     rescale_rates(optimizer, scheduler, old=base_lr, new=new)
     return new
 

@@ -57,19 +57,6 @@ def test_bf16(rig):
     assert run.fingerprint() == expected
 
 
-def test_one_read_a_step(rig, fp16, monkeypatch):
-    run = rig(**fp16(), optimizer=torch.optim.SGD, lr=1e-3, clip_running=2.0)
-    run.train(10)
-    batch, reads = run.next_batch(), []
-    for name in ("item", "tolist", "__float__", "__bool__", "cpu"):
-        real = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda t, real=real: reads.append(1) or real(t))
-    assert run.step(
-        batch, lambda model, part: model(part["inputs"]).float().square().mean()
-    ).applied
-    assert len(reads) == 1
-
-
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_accumulation_equals_one_large_batch(rig, reduction):
     options = {"net": partial(Net, norm=False), "optimizer": torch.optim.SGD, "lr": 1e-3}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .quarantine import Blame
+from ...events import CutFault
+from ..policy.quarantine import BadCut
 
 _SPANS = (("start_frame", "num_frames"), ("start_sample", "num_samples"))
 
 
-class Rows:
+class CutBatch:
     """One row a cut, with its supervisions. Any other kind of batch is a single opaque row."""
 
     def __init__(self, batch: Any) -> None:
@@ -52,7 +53,7 @@ class Rows:
         """None without ``return_cuts=True``."""
         return getattr(self.cuts[row], "id", None)
 
-    def without(self, cut_ids: set[str]) -> list[int]:
+    def without(self, cut_ids: Container[str | None]) -> list[int]:
         """The rows whose cuts are not among these."""
         return [row for row in range(len(self)) if self.cut_id(row) not in cut_ids]
 
@@ -67,15 +68,15 @@ class Rows:
         if not self.divisible or self.batch["inputs"].device.type != "cpu":
             return []
         total = self.batch["inputs"].detach().sum(dtype=torch.float32)
-        return [] if np.isfinite(total.numpy()) else self.non_finite(rows)
+        return [] if total.isfinite() else self.non_finite(rows)
 
     def is_extreme(self, row: int) -> bool:
         """Whether a row's input is far outside what features or samples can be."""
         return self.divisible and bool((self.batch["inputs"][row].abs() > 1e6).any())
 
-    def blame(self, row: int, reason: str, detail: str) -> Blame:
+    def blame(self, row: int, reason: CutFault, detail: str = "") -> BadCut:
         """Name a row's cut as bad."""
-        return Blame(self.cut_id(row), reason, getattr(self.cuts[row], "duration", 0.0), detail)
+        return BadCut(self.cut_id(row), reason, getattr(self.cuts[row], "duration", 0.0), detail)
 
     def shape(self) -> dict[str, int]:
         """For incidents."""
@@ -110,8 +111,7 @@ def empty_batch() -> dict[str, Any]:
 
 
 def _as_list(values: Any) -> list[int]:
-    # Through numpy for CPU tensors: no device is involved, and none should seem to be.
-    return np.asarray(values.cpu() if getattr(values, "is_cuda", False) else values).tolist()
+    return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
 def _pick(value: Any, at: Sequence[int], count: int) -> Any:

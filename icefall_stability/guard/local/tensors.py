@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...checkpoint.metadata import may_be_infinite
+
 
 @torch.no_grad()
 def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -30,7 +32,7 @@ def first_non_finite(named: Iterable[tuple[str, Tensor | None]]) -> str | None:
     return None
 
 
-class Rewind:
+class BuffersAndRng:
     """Remembers buffers and random state, so that a forward pass can be taken back."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -40,14 +42,13 @@ class Rewind:
             for prefix, module in model.named_modules()
             for key in module._buffers.keys()  # noqa: SIM118 (TorchScript's is no dict)
         ]
-        # Masks are infinite by design. Running statistics never are.
         self._watched = [
             (owner, key, name)
             for owner, key, name in self._slots
             if owner[key] is None
             or (
                 owner[key].is_floating_point()
-                and (key.startswith("running_") or not first_non_finite([(name, owner[key])]))
+                and not (may_be_infinite(name) and first_non_finite([(name, owner[key])]))
             )
         ]
         self.mark()
@@ -57,7 +58,7 @@ class Rewind:
         found = ((name, owner[key]) for owner, key, name in self._watched)
         return [(name, t) for name, t in found if t is not None and t.is_floating_point()]
 
-    def buffers(self) -> list[Tensor]:
+    def all(self) -> list[Tensor]:
         """All buffers."""
         return [owner[key] for owner, key, _ in self._slots if owner[key] is not None]
 

@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .config import GuardConfig
-from .ranks import Ranks
-from .tensors import first_non_finite, total_norm
+from ...distributed import RankGroup
+from ..config import GuardConfig
+from ..local.tensors import total_norm
+from .reducer import average_gradients
 
-_NORMS_BEFORE_CLIPPING = 5
+_SURELY_UNDER = 0.99
+"""Share of the clipping limit under which no rounding can make torch's clipper act."""
 
 
-class Updater:
+class Optimization:
     """Owns the gradients, the scaler and the optimizer's step, in the stock loop's arithmetic."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, scaler: Any, ranks: Ranks, config: GuardConfig
+        self, model: nn.Module, optimizer: Any, scaler: Any, ranks: RankGroup, config: GuardConfig
     ) -> None:
         self._model = model
         self._optimizer = optimizer
-        self._scaler = scaler
+        self.scaler = scaler
         self._ranks = ranks
         self._config = config
-        self.device = ranks.device
+        self.device = optimizer.param_groups[0]["params"][0].device
         self.scaling = scaler is not None and scaler.is_enabled()
         own_clipper = optimizer.param_groups[0].get("clipping_scale")  # ScaledAdam's
         self.clips = bool(config.clip_norm or config.clip_running or own_clipper)
-        self._one = torch.ones((), device=self.device)
+        self.scale_back_off = scaler.get_backoff_factor() if self.scaling else 1.0
+        self.accumulates = config.accumulate > 1
+        self.last_norm: float | Tensor = math.nan
+        """Of the last update, before clipping; perhaps still on the device."""
         self.parameters: list[Tensor] = []
         self.refresh()
         self.drop_held()
@@ -46,22 +50,9 @@ class Updater:
             trained = (p for group in groups for p in group["params"])
             self.parameters = sorted(trained, key=lambda p: order.get(p, len(order)))
 
-    def gradients(self) -> list[Tensor]:
-        """The gradients that exist."""
-        return [grad for p in self.parameters if (grad := p.grad) is not None]
-
-    def first_bad_gradient(self, model: nn.Module) -> str | None:
-        """The parameter nearest the loss whose gradient is not finite."""
-        name = first_non_finite((n, p.grad) for n, p in reversed(list(model.named_parameters())))
-        return name and f"the gradient of {name}"
-
-    def scale(self) -> Tensor:
-        """The gradient scale, on the device."""
-        return self._scaler.scale(self._one) if self.scaling else self._one
-
-    def backward(self, loss: Tensor) -> None:
-        """Add this loss's scaled gradient to ``.grad``."""
-        (self._scaler.scale(loss) if self.scaling else loss).backward()
+    def scaled(self, value: Tensor) -> Tensor:
+        """Times the gradient scale."""
+        return self.scaler.scale(value) if self.scaling else value
 
     def zero_grad(self) -> None:
         """As the stock loop does: to None, or on torch 1.13 to zeros."""
@@ -71,8 +62,9 @@ class Updater:
         """Have the scaler see an overflow, also on ranks whose own gradient was finite."""
         first = next(p for p in self.parameters if p.requires_grad)
         first.grad = torch.full_like(first, math.inf)
-        self._scaler.unscale_(self._optimizer)
-        self._scaler.update()
+        self.scaler.unscale_(self._optimizer)
+        self.scaler.update()
+        self.zero_grad()
 
     def drop_held(self) -> None:
         """Forget the accumulated gradient."""
@@ -81,12 +73,11 @@ class Updater:
         self._used: set[Tensor] = set()
         self._held_scale = 1.0
 
-    def hold(self, used: Sequence[bool] | None, scale: float) -> None:
+    def hold(self, used: Sequence[bool], scale: float) -> None:
         """Accept the present gradient. ``used`` marks the parameters that have one on any rank."""
         self.held += 1
-        if used is not None:
-            self._used.update(p for p, flag in zip(self.parameters, used) if flag)
-        if self._config.accumulate == 1:
+        self._used.update(p for p, flag in zip(self.parameters, used) if flag)
+        if not self.accumulates:
             return
         self._rescale_held(scale)
         for p in self.parameters:
@@ -94,35 +85,35 @@ class Updater:
                 self._sums[p] = self._sums[p].add_(p.grad) if p in self._sums else p.grad
                 p.grad = None
 
-    def apply(self, norm: float, past_norms: Sequence[float], lr_factor: float) -> float | Tensor:
+    def apply(self, norm: float, limit: float, lr_factor: float) -> float | None:
         """Update the weights with what is held. All ranks must call.
 
         Args:
           norm: The last batch's gradient norm, which on one rank need not be measured again.
-          past_norms: Norms of earlier updates, for ``clip_running``.
+          limit: The norm to clip to.
           lr_factor: Multiplies the rate for this update alone.
 
         Returns:
-          The norm before clipping, perhaps still on the device.
+          The norm before clipping, if ``clip_running`` needs it.
         """
         config = self._config
-        if config.accumulate > 1:
+        if self.accumulates:
             if self.scaling:
-                self._rescale_held(self._scaler.get_scale())
+                self._rescale_held(self.scaler.get_scale())
             for p, total in self._sums.items():
                 p.grad = total.div_(self.held) if config.loss_reduction == "mean" else total
-        self._ranks.average_gradients([p for p in self.parameters if p in self._used])
+        if self._ranks.world_size > 1:
+            average_gradients([p for p in self.parameters if p in self._used], self._ranks)
         self.drop_held()
         if self.scaling:
-            self._scaler.unscale_(self._optimizer)
+            self.scaler.unscale_(self._optimizer)
 
-        limit = config.clip_norm or math.inf
-        if config.clip_running and len(past_norms) >= _NORMS_BEFORE_CLIPPING:
-            limit = min(limit, config.clip_running * statistics.median(past_norms) or limit)
         measured: float | Tensor = norm
-        if config.accumulate > 1 or self._ranks.world_size > 1:
-            measured = total_norm(self.gradients(), self.device)
-        if limit < math.inf and (torch.is_tensor(measured) or measured > 0.99 * limit):
+        if self.accumulates or self._ranks.world_size > 1:
+            measured = total_norm(
+                [p.grad for p in self.parameters if p.grad is not None], self.device
+            )
+        if limit < math.inf and (torch.is_tensor(measured) or measured > _SURELY_UNDER * limit):
             nn.utils.clip_grad_norm_(self.parameters, limit)
 
         try:
@@ -131,9 +122,10 @@ class Updater:
                 self._optimizer.step()
         finally:
             if self.scaling:
-                self._scaler.update()
+                self.scaler.update()
             self.zero_grad()
-        return measured
+        self.last_norm = measured
+        return float(measured) if config.clip_running else None
 
     def _rescale_held(self, scale: float) -> None:
         if scale != self._held_scale:  # the scale may change between the batches of one update

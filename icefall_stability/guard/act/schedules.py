@@ -8,10 +8,12 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..lr.backoff import rescale_groups, rescale_rates, rescale_scheduler
+from ...lr.backoff import rescale_groups, rescale_rates, rescale_scheduler
+from ..policy.observations import RatesFound
+from ..policy.state import Rates
 
 
-class Rates:
+class Schedule:
     """The optimizer and its scheduler: Eden (by duck typing), one of torch's, or none."""
 
     def __init__(self, optimizer: Any, scheduler: Any) -> None:
@@ -29,13 +31,22 @@ class Rates:
         if not (self.eden or isinstance(self.scheduler, (type(None), ReduceLROnPlateau))):
             self.scheduler.step()
 
-    def current(self) -> float:
-        """The first group's rate now."""
-        return float(self.optimizer.param_groups[0]["lr"])
+    def rates(self, base_lr: float) -> Rates:
+        """Where the first group's rate stands."""
+        now = float(self.optimizer.param_groups[0]["lr"])
+        return Rates(self.undecayed() / base_lr, now / base_lr, bool(self.optimizer.state))
 
-    def is_bare(self) -> bool:
-        """Whether the groups' ``lr`` is all there is: no schedule keeps an undecayed rate."""
-        return not (self._base_lrs() or _remembers(self.optimizer.param_groups[0]))
+    def bare_lr(self) -> float | None:
+        """The rate of a restored optimizer, if no schedule keeps an undecayed one."""
+        scheduled = self._base_lrs() or _remembers(self.optimizer.param_groups[0])
+        return self.undecayed() if self.optimizer.state and not scheduled else None
+
+    def lacking(self, checkpoint: Mapping[str, Any]) -> list[str]:
+        """Which of the two a checkpoint cannot restore."""
+        if "optimizer" not in checkpoint and self.optimizer.state:
+            return []  # icefall's load_checkpoint takes out what it has loaded
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler}
+        return [key for key, part in parts.items() if part is not None and not checkpoint.get(key)]
 
     def undecayed(self) -> float:
         """The first group's rate before the schedule acts on it."""
@@ -54,7 +65,9 @@ class Rates:
             return float(self.scheduler.base_lrs[main])
         return float(groups[main].get("max_lr", undecayed(groups[main])))
 
-    def stock_anchor(self, asked: float, checkpoint: Mapping[str, Any], key: str | None) -> float:
+    def first_group_lr_ratio(
+        self, asked: float, checkpoint: Mapping[str, Any], key: str | None
+    ) -> float:
         """The first group's share of ``base_lr`` in a run that has no state of ours."""
         groups: Sequence[Any] = (checkpoint.get("optimizer") or {}).get("param_groups", ())
         if groups and checkpoint.get(key or "") and not self.eden:
@@ -65,15 +78,13 @@ class Rates:
         first = base_lrs[0] if base_lrs and self.eden else self.undecayed()
         return first / (self.guess_base_lr() if restored else asked)
 
-    def found(self, anchor: float) -> tuple[float, float]:
-        """The ``base_lr`` that the optimizer stands at, and the scheduler's. Either may or may
-        not have been restored from a checkpoint."""
+    def found(self, first_group_lr_ratio: float | None) -> RatesFound:
+        """The undecayed rates that the two stand at."""
         base_lrs = self._base_lrs() or [self.undecayed()]
-        return self.undecayed() / anchor, float(base_lrs[0]) / anchor
+        return RatesFound(self.undecayed(), float(base_lrs[0]), first_group_lr_ratio)
 
-    def enforce(self, base_lr: float, anchor: float) -> None:
-        """Bring both to ``base_lr``."""
-        in_optimizer, in_scheduler = self.found(anchor)
+    def enforce(self, base_lr: float, in_optimizer: float, in_scheduler: float) -> None:
+        """Bring both to ``base_lr`` from where they stand."""
         if not math.isclose(in_optimizer, base_lr):
             rescale_groups(self.optimizer.param_groups, old=in_optimizer, new=base_lr)
         if not math.isclose(in_scheduler, base_lr):

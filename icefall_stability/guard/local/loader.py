@@ -13,8 +13,9 @@ from lhotse import CutSet
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader, IterableDataset
 
-from .quarantine import UNREADABLE, Blame
-from .rows import empty_batch
+from ...events import CutFault
+from ..policy.quarantine import BadCut
+from .batch import empty_batch
 
 _FAILURES = "icefall_stability.unreadable"
 _NOT_COPIED = ("dataset", "sampler", "batch_sampler", "shuffle")
@@ -47,11 +48,13 @@ class _Forgiving:
     def _load(self, cuts: CutSet) -> Any:
         return self.dataset[cuts] if len(cuts) else empty_batch()
 
-    def _probe(self, cut: Any) -> Blame | None:
+    def _probe(self, cut: Any) -> BadCut | None:
         try:
             self.dataset[CutSet.from_cuts([cut])]
         except Exception as error:
-            return Blame(cut.id, UNREADABLE, cut.duration, f"{type(error).__name__}: {error}")
+            return BadCut(
+                cut.id, CutFault.UNREADABLE, cut.duration, f"{type(error).__name__}: {error}"
+            )
         return None
 
 
@@ -86,7 +89,7 @@ class Loaders:
 
     def iterate(
         self, loader: Iterable[Any], hidden: frozenset[str]
-    ) -> Iterator[tuple[Any, list[Blame]]]:
+    ) -> Iterator[tuple[Any, list[BadCut]]]:
         """Each batch, with its cuts that failed to load. ``hidden`` cuts are not even tried."""
         if type(loader) is DataLoader and loader.batch_sampler is None:
             if loader not in self._twins:

@@ -6,22 +6,24 @@ import contextlib
 import io
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint.folder import NUMBERED
-from ..checkpoint.io import read, write
-from ..checkpoint.metadata import read_metadata
-from ..err import InputError, check_version
-from ..files import atomic_write
-from .state import VERSION, Ledger
+from ...checkpoint.folder import NUMBERED
+from ...checkpoint.io import read, write
+from ...checkpoint.metadata import read_metadata
+from ...err import InputError, check_version
+from ...files import atomic_write
+from .. import state as stored
+from ..policy.state import RollbackHistory, State
 
 
-class Store:
+class Snapshots:
     """``<exp_dir>/stability``. A snapshot is an icefall checkpoint without a sampler."""
 
     def __init__(self, exp_dir: Path) -> None:
@@ -33,11 +35,15 @@ class Store:
         """Where a snapshot lives."""
         return self.folder / "snapshots" / f"{run[:8]}-{updates}.pt"
 
-    def exists(self, path: Path) -> bool:
-        return path in self._in_memory or path.is_file()
+    def newest_is_gone(self, state: State) -> bool:
+        path = self.path(state.history.run, state.snapshots[-1]) if state.snapshots else None
+        return not (path in self._in_memory or os.path.isfile(path or ""))
 
-    def save(self, path: Path, snapshot: Mapping[str, Any], *, needed: bool) -> str | None:
-        """Write a snapshot, or return why not. One that is ``needed`` then stays in memory."""
+    def save(self, snapshot: dict[str, Any], state: State, needed: bool) -> str | None:
+        """Write the state's newest snapshot and remove those that it does not list, or return
+        why not. One that is ``needed`` then stays in memory."""
+        *older, path = (self.path(state.history.run, updates) for updates in state.snapshots)
+        snapshot["files_then"] = {p.name: p.lstat().st_mtime_ns for p in self.exp_dir.glob("*.pt")}
         try:
             write(snapshot, path, sync=False)
         except OSError as error:
@@ -46,6 +52,9 @@ class Store:
                 torch.save(snapshot, buffer)
                 self._in_memory = {path: buffer.getvalue()}
             return str(error)
+        for other in set(path.parent.glob("*.pt")).difference(older, [path]):
+            with contextlib.suppress(OSError):
+                other.unlink()
         return None
 
     def load(self, path: Path) -> dict[str, Any] | None:
@@ -59,26 +68,21 @@ class Store:
             logging.warning(f"Passing over a snapshot. {error}")
             return None
 
-    def keep_only(self, paths: Iterable[Path]) -> None:
-        """Remove the other snapshots."""
-        for path in set((self.folder / "snapshots").glob("*.pt")).difference(paths):
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-    def write_ledger(self, ledger: Ledger) -> None:
+    def write_history(self, history: RollbackHistory) -> None:
         """Make the back-off outlive the process, also if no checkpoint follows it."""
+        content = {"version": stored.VERSION, **stored.dump_history(history)}
         try:
             with atomic_write(self.folder / "ledger.json") as file:
-                file.write(json.dumps({"version": VERSION, **ledger.dump()}, indent=1).encode())
+                file.write(json.dumps(content, indent=1).encode())
         except OSError as error:
             logging.error(f"Could not write the ledger in {self.folder}: {error}")
 
-    def read_ledger(self) -> Ledger | None:
+    def read_history(self) -> RollbackHistory | None:
         path = self.folder / "ledger.json"
         try:
             data = json.loads(path.read_bytes())
-            check_version(data.pop("version"), VERSION, str(path))
-            return Ledger.load(data)
+            check_version(data.pop("version"), stored.VERSION, str(path))
+            return stored.load_history(data)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except InputError:
@@ -111,13 +115,13 @@ class Store:
                 self._copy(epoch, self.exp_dir / best)
         return moved
 
-    def last_good_checkpoint(self, snapshot: Mapping[str, Any], path: Path) -> Path | None:
-        """After :meth:`set_aside`: the snapshot itself, under a name that icefall can load."""
-        step = snapshot["stability"]["progress"]["step"]
-        if not step:
-            return path if path.is_file() else None
+    def export(self, snapshot: Mapping[str, Any], path: Path) -> tuple[str | None, int | None]:
+        """After :meth:`set_aside`: the snapshot under a name that icefall loads, and its number."""
+        step = snapshot["batch_idx_train"]
         named = self.exp_dir / f"checkpoint-{step}.pt"
-        return named if named.is_file() or self._copy(path, named) else path
+        if step and (named.is_file() or self._copy(path, named)):
+            return str(named), step
+        return str(path) if path.is_file() else None, None
 
     def _copy(self, source: Path, destination: Path) -> bool:
         try:

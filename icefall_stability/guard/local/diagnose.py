@@ -1,0 +1,206 @@
+"""Find, on one rank, the cuts that spoil a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...events import CutFault
+from ..policy.observations import RankReport
+from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT, BadCut
+from ..policy.thresholds import LIMITS
+from .batch import CutBatch
+from .forward import Forward, LossFn, Pass, is_out_of_memory
+from .tensors import first_non_finite, shrunk, watching_outputs
+
+_SHRUNK_TRIES = 3
+"""Failing cuts to try under smaller weights: an innocent one is almost always among them."""
+
+
+def diagnose(
+    forward: Forward,
+    batch: CutBatch,
+    loss_fn: LossFn,
+    first: Pass,
+    flaw: CutFault,
+    report: RankReport,
+    last_good_batch: CutBatch | None = None,
+    training: bool = True,
+) -> Pass:
+    """Fill in ``report``. Returns a clean pass over the remaining rows, perhaps none."""
+    return _Retries(forward, batch, loss_fn, last_good_batch, training).run(first, flaw, report)
+
+
+class _Retries:
+    """Retries parts of one flawed batch. Each try starts from the same buffers and RNG state."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        batch: CutBatch,
+        loss_fn: LossFn,
+        last_good_batch: CutBatch | None,
+        training: bool,
+    ) -> None:
+        self._forward = forward
+        self._batch = batch
+        self._loss_fn = loss_fn
+        self._last_good_batch = last_good_batch
+        self._training = training
+        self._amp = training  # icefall validates in fp32
+        self._details: dict[int, tuple[CutFault, str]] = {}
+
+    def run(self, first: Pass, flaw: CutFault, report: RankReport) -> Pass:
+        forward, rows = self._forward, list(first.rows)
+        forward.undo(self._training)
+        report.module = first_non_finite(
+            [*forward.model.named_parameters(), *forward.buffers.watched()]
+        )
+        if report.module:
+            report.weights_non_finite = True
+            return Pass([])
+
+        bad = self._batch.non_finite(rows)
+        if bad or len(rows) == 1:  # a lone cut gets the second chance that bisection gives others
+            report.bad_data += [self._batch.blame(row, CutFault.NON_FINITE_INPUT) for row in bad]
+            rows = [row for row in rows if row not in bad]
+            first, again = self._try(rows)
+            if again is None:
+                return first
+            flaw = again
+
+        if self._amp and forward.amp_dtype is not None and flaw is not CutFault.ERROR:
+            self._amp = False
+            in_fp32 = self._try(rows)[1]
+            if in_fp32 is None:
+                self._amp = True
+                return self._finish(rows, report, finite_in_fp32=True)
+            self._amp = in_fp32 is CutFault.ERROR  # this loss_fn cannot run in fp32
+        tried_fp32 = self._training and not self._amp
+
+        failing, clean = self._bisect(rows, flaw, first)
+        if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
+            failing = [row for row in failing if self._try(sorted([row, clean[0]]))[1]]
+        report.model_works_on_other_cuts = bool(clean) or self._last_good_batch_works()
+        report.passes_with_smaller_weights = (
+            report.model_works_on_other_cuts and self._weights_are_at_fault(failing, clean[:1])
+        )
+        self._amp = self._training
+        too_large = (
+            len(rows) <= LIMITS.few_cuts
+            and report.model_works_on_other_cuts
+            and is_out_of_memory(first.error)
+        )
+        if len(failing) == len(rows) and first.error is not None and not too_large:
+            report.raised, report.error = len(rows), _describe(first.error)
+            report.out_of_memory = is_out_of_memory(first.error)
+            forward.undo(self._training)
+            return Pass([], error=first.error)
+        fallback = (flaw, _describe(first.error))
+        report.failing_cuts += [
+            self._batch.blame(r, *self._details.get(r, fallback)) for r in failing
+        ]
+        if report.passes_with_smaller_weights or 2 * len(failing) > len(rows):
+            report.module = self._locate(failing)
+        return self._finish(
+            [r for r in rows if r not in failing], report, finite_in_fp32=tried_fp32
+        )
+
+    def _finish(self, rows: list[int], report: RankReport, finite_in_fp32: bool) -> Pass:
+        """The pass that counts. If it fails too, no single cut is to blame."""
+        result, flaw = self._try(rows)
+        if flaw is None:
+            return result
+        if result.error is not None:
+            report.raised, report.error = len(rows), _describe(result.error)
+        else:
+            report.module = self._locate(rows)
+            report.finite_in_fp32 = finite_in_fp32
+            if not finite_in_fp32:
+                report.model_works_on_other_cuts = False
+                report.failing_cuts += [self._batch.blame(row, flaw) for row in rows]
+        self._forward.undo(self._training)
+        return Pass([], error=result.error)
+
+    def _bisect(self, rows: list[int], flaw: CutFault, first: Pass) -> tuple[list[int], list[int]]:
+        """The rows that fail alone, and those seen to work."""
+        failing: list[int] = []
+        clean: list[int] = []
+        level = [(rows, flaw, first.error)]
+        while level:
+            halves = []
+            for group, flaw, error in level:
+                if len(group) == 1:
+                    failing += group
+                    self._details[group[0]] = (
+                        self._reason(group[0], flaw, error),
+                        _describe(error),
+                    )
+                    continue
+                for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                    result, found = self._try(half)
+                    if found:
+                        halves.append((half, found, result.error))
+                    else:
+                        clean += half
+            at_top = len(level[0][0]) == len(rows)
+            if (
+                at_top
+                and not clean
+                and self._last_good_batch is not None
+                and not self._last_good_batch_works()
+            ):
+                return rows, []  # it is the model: do not try every cut
+            level = halves
+        return sorted(failing), clean
+
+    def _try(
+        self, rows: Sequence[int], batch: CutBatch | None = None
+    ) -> tuple[Pass, CutFault | None]:
+        forward = self._forward
+        forward.undo(self._training)
+        batch = self._batch if batch is None else batch
+        result = forward.run(batch, rows, self._loss_fn, backward=self._training, amp=self._amp)
+        loss, norm, buffers, _ = forward.measure(result, self._training).tolist()
+        return result, forward.flaw(result.error is not None, loss, norm, buffers)
+
+    def _reason(self, row: int, flaw: CutFault, error: Exception | None) -> CutFault:
+        if error is not None and is_out_of_memory(error):
+            return CutFault.TOO_LARGE
+        return CutFault.EXTREME_INPUT if self._batch.is_extreme(row) else flaw
+
+    def _weights_are_at_fault(self, failing: list[int], company: list[int]) -> bool:
+        """A model on the verge of diverging overflows on its longest cuts first. A bad cut is
+        bad under any weights, and an innocent one recovers when they shrink."""
+        reasons = {row: self._details.get(row, (CutFault.NON_FINITE_LOSS,))[0] for row in failing}
+        overflows = set(MODEL_MAY_BE_AT_FAULT) - {CutFault.ERROR}
+        ordinary = [row for row in failing if reasons[row] in overflows][:_SHRUNK_TRIES]
+        if not ordinary:
+            return False
+        self._forward.undo(self._training)
+        with shrunk(self._forward.model):
+            return any(not self._try(sorted([row, *company]))[1] for row in ordinary)
+
+    def _last_good_batch_works(self) -> bool:
+        last_good_batch = self._last_good_batch
+        return (
+            last_good_batch is not None
+            and not self._try(range(min(2, len(last_good_batch))), last_good_batch)[1]
+        )
+
+    def _locate(self, rows: Sequence[int]) -> str | None:
+        model = self._forward.model
+        with watching_outputs(model) as found:
+            self._try(rows)
+        return found[0] if found else self._forward.first_bad_gradient()
+
+
+def screen(batch: CutBatch, rows: Sequence[int]) -> tuple[list[int], list[BadCut]]:
+    """Set aside non-finite input before the loss sees it: on a NaN, k2 can abort the process."""
+    bad = batch.visibly_non_finite(rows)
+    return [row for row in rows if row not in bad], [
+        batch.blame(r, CutFault.NON_FINITE_INPUT) for r in bad
+    ]
+
+
+def _describe(error: BaseException | None) -> str:
+    return "" if error is None else f"{type(error).__name__}: {error}"

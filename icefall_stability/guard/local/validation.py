@@ -1,0 +1,71 @@
+"""Validation that leaves out bad cuts by name, in place of averaging over their NaN."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any, Callable
+
+import torch
+
+from ...events import CutFault
+from ..policy.observations import RankReport
+from ..policy.quarantine import BadCut
+from ..step import add_info
+from .batch import CutBatch
+from .diagnose import diagnose, screen
+from .forward import Forward, LossFn, Pass
+
+
+class Validator:
+    """Dev cuts are tried again each time, and never quarantined.
+
+    Args:
+      tell: Called with the IDs of bad cuts that have not been named before, and the reason.
+    """
+
+    def __init__(
+        self, forward: Forward, tell: Callable[[list[str | None], CutFault, str], None]
+    ) -> None:
+        self._forward = forward
+        self._tell = tell
+        self._named: set[str | None] = set()
+
+    @torch.no_grad()
+    def _batch(self, batch: Any, loss_fn: LossFn) -> tuple[Pass, int]:
+        """A clean pass over as much of the batch as works, and the count of cuts left out."""
+        forward, rows = self._forward, CutBatch(batch)
+        forward.buffers.mark()
+        usable, bad_input = screen(rows, range(len(rows)))
+        self._name(bad_input)
+        result = forward.run(rows, usable, loss_fn, backward=False, amp=False)
+        loss, norm, buffers, _ = forward.measure(result, backward=False).tolist()
+        flaw = forward.flaw(result.error is not None, loss, norm, buffers)
+        if flaw:
+            report = RankReport()
+            result = diagnose(forward, rows, loss_fn, result, flaw, report, training=False)
+            self._name(report.bad_data + report.failing_cuts)
+        return result, len(rows) - len(result.rows)
+
+    def total(self, batches: Iterable[tuple[Any, list[BadCut]]], loss_fn: LossFn) -> Any:
+        """The summed info, or the summed loss without one; None if most cuts failed."""
+        total, error, used, lost = None, None, 0, 0
+        for batch, unreadable in batches:
+            self._name(unreadable)
+            result, left_out = self._batch(batch, loss_fn)
+            used, lost = used + len(result.rows), lost + left_out + len(unreadable)
+            error = error or result.error
+            if result.loss is not None:
+                total = add_info(total, float(result.loss) if result.info is None else result.info)
+        if error is not None and not used:
+            raise error
+        if lost:
+            logging.warning(f"Stability guard: {lost} of {used + lost} dev cuts were left out.")
+        return total if used >= lost else None
+
+    def _name(self, blames: list[BadCut]) -> None:
+        new = [b for b in blames if b.cut_id is None or b.cut_id not in self._named]
+        if new:
+            cut_ids = [b.cut_id for b in new]
+            self._named.update(cut_ids)
+            self._tell(cut_ids, new[0].reason, new[0].detail)

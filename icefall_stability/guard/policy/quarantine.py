@@ -1,0 +1,65 @@
+"""Which cuts are kept out of training, and why."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from ...events import CutFault, one_line
+
+MODEL_MAY_BE_AT_FAULT = (
+    CutFault.NON_FINITE_LOSS,
+    CutFault.NON_FINITE_GRADIENT,
+    CutFault.NON_FINITE_BUFFER,
+    CutFault.ERROR,
+)
+
+# A note is the stored form of an entry. Any other comment is the user's.
+_NOTE = re.compile(r"(\w+), step (\d+), ([\d.]+) s")
+
+
+class BadCut(NamedTuple):
+    cut_id: str | None
+    reason: CutFault
+    seconds: float
+    detail: str = ""
+
+    def note(self, step: int) -> str:
+        detail = one_line(self.detail)
+        return f"{self.reason.value}, step {step}, {self.seconds:.2f} s. {detail}".strip()
+
+
+class Quarantine(NamedTuple):
+    notes: Mapping[str, str] = {}
+    """By cut ID."""
+    seconds: float = 0.0
+    """The audio that is lost, as far as it is known."""
+
+    @classmethod
+    def of(cls, notes: Mapping[str, str]) -> Quarantine:
+        return cls(dict(notes), _seconds(notes.values()))
+
+    def plus(self, notes: Mapping[str, str]) -> Quarantine:
+        return Quarantine({**self.notes, **notes}, self.seconds + _seconds(notes.values()))
+
+    def minus(self, cut_ids: Iterable[str]) -> Quarantine:
+        gone = set(cut_ids)
+        return Quarantine.of({k: v for k, v in self.notes.items() if k not in gone})
+
+    def blamed_after(self, step: int, reasons: Collection[CutFault]) -> list[str]:
+        found = ((cut_id, _NOTE.match(note)) for cut_id, note in self.notes.items())
+        return [cut_id for cut_id, m in found if m and int(m[2]) > step and m[1] in reasons]
+
+    def not_to_load(self) -> frozenset[str]:
+        """The unreadable cuts and those that the user listed. The others are dropped after
+        loading, so that augmentation does not depend on how far the workers are ahead."""
+        found = ((cut_id, _NOTE.match(note)) for cut_id, note in self.notes.items())
+        return frozenset(cut_id for cut_id, m in found if not m or m[1] == CutFault.UNREADABLE)
+
+    def __str__(self) -> str:
+        return f"{len(self.notes)} in all, {self.seconds:.1f} s ({self.seconds / 3600:.2f} hours)"
+
+
+def _seconds(notes: Iterable[str]) -> float:
+    return sum(float(m[3]) for m in map(_NOTE.match, notes) if m)

@@ -1,0 +1,240 @@
+"""What becomes of one batch: is it the cuts that are bad, or the model, or neither?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ... import events
+from ...events import Cause, CutFault, Event
+from ...grad_scale import COLLAPSED_BELOW
+from . import remedies, spikes, updates
+from .actions import (
+    CheckWeights,
+    Decision,
+    Discard,
+    Done,
+    Failure,
+    Hold,
+    LocateOverflow,
+    Rejection,
+    ShrinkScale,
+)
+from .observations import Gradient, Unreadable
+from .quarantine import BadCut
+from .state import FailureCounts, Setup, State
+from .thresholds import LIMITS
+
+
+class Blame(NamedTuple):
+    """Where a step's failing cuts point."""
+
+    cuts: bool = False
+    """They are to be quarantined."""
+    cuts_could_be: bool = False
+    """The model works on others, and the rest of the step is sane."""
+    spoils_step: bool = False
+    model: bool = False
+
+
+def on_gradient(seen: Gradient, state: State, setup: Setup) -> Decision:
+    state = state.with_progress(step=seen.step)
+    limit = spikes.limit(seen, state.progress, setup)
+    spike, blame = seen.norm > limit, Blame()
+    told: list[Event] = []
+    if seen.reports:
+        state = _learn_sizes(seen, state, told)
+        if any(report.weights_non_finite for report in seen.reports):
+            state = _tell(seen, state, False, told)
+            failure = Failure(Cause.WEIGHTS, _module(seen))
+            return remedies.recover(failure, state, setup).after(Discard(), events=told)
+        blame = _blame(seen, state, spike)
+    state = state._replace(counts=_count(seen, state.counts, blame, spike))
+    outcome = _outcome(seen, state, setup, blame, spike)
+
+    if outcome is Cause.CUTS:
+        state = _tell(seen, state, blame.cuts_could_be, told)
+    elif seen.reports:
+        ruled_out = outcome in (Cause.SCALE, Rejection.SPIKE) or isinstance(outcome, Done)
+        state = _tell(seen, state, blame.cuts and not (ruled_out or blame.spoils_step), told)
+    if outcome in (None, Rejection.SPIKE):
+        state = _learn(seen, state, setup, new_normal=spike and outcome is None)
+    if outcome is Rejection.SPIKE:
+        told.append(events.SpikeSkipped(seen.step, seen.norm, limit, seen.shape))
+    return _act(outcome, seen, state, setup).after(events=told)
+
+
+def on_unreadable(seen: Unreadable, state: State, setup: Setup) -> Decision:
+    told: list[Event] = []
+    return Decision(_quarantine(seen.cuts, state, 0, seen.shape, told), (Done(),), told)
+
+
+def too_big(state: State, step: int) -> tuple[tuple[int, int, int], ...]:
+    """The sizes that are still split at once."""
+    return tuple(size for size in state.too_big if abs(step - size[2]) < LIMITS.split_for)
+
+
+def _blame(seen: Gradient, state: State, spike: bool) -> Blame:
+    reports = seen.reports
+    failing = sum(len(r.failing_cuts) for r in reports)
+    fine_ranks = sum(r.clean > 0 and not r.failing_cuts for r in reports)
+    minority = failing <= seen.cuts + sum(r.raised for r in reports) or (
+        len(reports) > 1 and 2 * fine_ranks >= len(reports)
+    )
+    wild = seen.cuts > 0 and state.progress.trend.is_wild(seen.loss_per_frame / 2)
+    rest_is_sane = not (spike or wild or any(r.passes_with_smaller_weights for r in reports))
+    could_be = rest_is_sane and all(r.model_works_on_other_cuts for r in reports if r.failing_cuts)
+    cuts = could_be and (minority or failing <= LIMITS.few_cuts)
+    overflowed = any(r.finite_in_fp32 for r in reports)
+    spoils = overflowed or (failing > 0 and not cuts and not (minority and rest_is_sane))
+    # Many bad cuts beside sane ones are bad data, unless the batches have been clean so far:
+    # then the model gets one rollback, after which this count starts again.
+    unproven = state.counts.clean_steps < LIMITS.data_proven_after
+    bad_data = unproven and seen.cuts > 0 and rest_is_sane and not overflowed
+    return Blame(cuts, could_be, spoils, model=spoils and not bad_data)
+
+
+def _count(seen: Gradient, counts: FailureCounts, blame: Blame, spike: bool) -> FailureCounts:
+    bad_data = failing = raised = 0
+    for report in seen.reports:
+        bad_data += len(report.bad_data)
+        failing += len(report.failing_cuts)
+        raised += report.raised
+    bad, lost = bad_data + (0 if blame.model else failing), bad_data + failing + raised
+    failures, fade = counts.failures, LIMITS.bad_share_fade
+    if blame.model or (seen.cuts and math.isfinite(seen.norm)):
+        failures = (*failures[1 - LIMITS.failure_window :], blame.model)
+    return FailureCounts(
+        clean_steps=counts.clean_steps + (seen.cuts > 0 and not lost),
+        failures=failures,
+        spikes_in_a_row=counts.spikes_in_a_row + 1 if spike else 0,
+        errors_in_a_row=counts.errors_in_a_row + 1 if raised else 0,
+        idle_in_a_row=0 if seen.cuts else counts.idle_in_a_row + 1,
+        bad_cuts=counts.bad_cuts * fade + bad,
+        seen_cuts=counts.seen_cuts * fade + seen.cuts + lost,
+        bad_steps=counts.bad_steps * fade + (bad > 0),
+    )
+
+
+def _outcome(
+    seen: Gradient, state: State, setup: Setup, blame: Blame, spike: bool
+) -> Cause | Rejection | Done | None:
+    """The first rule that fits. None accepts the gradient."""
+    counts, config, overflow = state.counts, setup.config, not math.isfinite(seen.norm)
+    if counts.errors_in_a_row and _is_a_bug(seen, state, config.patience):
+        rank, report = next((n, r) for n, r in enumerate(seen.reports) if r.raised)
+        return Done(raises=f"The loss raised on every cut of rank {rank}: {report.error}")
+    if seen.reports and _too_many_bad_cuts(seen, counts, blame, config.max_bad_share):
+        return Cause.CUTS
+    if (seen.scale_after_overflow if overflow else seen.scale) < COLLAPSED_BELOW:
+        return Cause.SCALE
+    if blame.spoils_step:
+        precision = any(r.finite_in_fp32 for r in seen.reports)
+        if blame.model and _keeps_failing(state, config.patience):
+            return Cause.PRECISION if precision else Cause.NON_FINITE
+        return Rejection.PRECISION if precision else Rejection.NON_FINITE
+    if counts.idle_in_a_row >= LIMITS.idle_steps:
+        return Cause.IDLE
+    if not seen.cuts:
+        return Rejection.ERROR if counts.errors_in_a_row else Rejection.EMPTY
+    if overflow:
+        return Rejection.OVERFLOW
+    return Rejection.SPIKE if spike and counts.spikes_in_a_row <= config.patience else None
+
+
+def _act(
+    outcome: Cause | Rejection | Done | None, seen: Gradient, state: State, setup: Setup
+) -> Decision:
+    if outcome is None:
+        hold = Hold(seen.used, seen.scale)
+        if not seen.completes_update:
+            return Decision(state, (hold, Done()))
+        return updates.update(state, setup, seen).after(hold)
+    if isinstance(outcome, Done):
+        return Decision(state, (Discard(), outcome))
+    if isinstance(outcome, Rejection):
+        undo = ShrinkScale() if outcome is Rejection.OVERFLOW else Discard()
+        return Decision(state, (undo, CheckWeights(Done(reason=outcome))))
+    if outcome is Cause.SCALE:
+        return Decision(state, (LocateOverflow(),))
+    if outcome in (Cause.CUTS, Cause.IDLE):
+        return remedies.stop_for_data(outcome, state, setup).after(Discard())
+    return remedies.recover(Failure(outcome, _module(seen)), state, setup).after(Discard())
+
+
+def _is_a_bug(seen: Gradient, state: State, patience: int) -> bool:
+    """Whether the loss raises before any step has worked, or keeps raising."""
+    started = state.progress.norms or state.history.rollbacks
+    excused = started or any(report.out_of_memory for report in seen.reports)
+    return not excused or state.counts.errors_in_a_row >= patience
+
+
+def _too_many_bad_cuts(seen: Gradient, counts: FailureCounts, blame: Blame, share: float) -> bool:
+    bad_now = any(r.bad_data or (r.failing_cuts and not blame.model) for r in seen.reports)
+    allowed = share * counts.seen_cuts + LIMITS.bad_share_margin * math.sqrt(counts.seen_cuts)
+    return bad_now and counts.bad_steps > LIMITS.least_bad_steps and counts.bad_cuts > allowed
+
+
+def _keeps_failing(state: State, patience: int) -> bool:
+    failures = state.counts.failures
+    if not state.since_rollback and len(state.snapshots) <= 1:
+        # A rollback would return to these very weights: see if it passes.
+        return sum(failures) >= LIMITS.failure_window
+    in_a_row = len(failures) >= patience and all(failures[-patience:])
+    return in_a_row or sum(failures) >= min(2 * patience, LIMITS.failure_window)
+
+
+def _module(seen: Gradient) -> str | None:
+    return next((report.module for report in seen.reports if report.module), None)
+
+
+def _learn(seen: Gradient, state: State, setup: Setup, new_normal: bool) -> State:
+    progress = spikes.learn(seen, state.progress, setup, new_normal)
+    trend = progress.trend.after(seen.loss_per_frame, progress.updates)
+    if new_normal:
+        state = state._replace(counts=state.counts._replace(spikes_in_a_row=0))
+    return state._replace(progress=progress._replace(trend=trend))
+
+
+def _learn_sizes(seen: Gradient, state: State, told: list[Event]) -> State:
+    sizes = too_big(state, seen.step)
+    for rank, report in enumerate(seen.reports):
+        if report.too_big:
+            told.append(events.BatchSplit(seen.step, *report.too_big[-1], rank, report.shape))
+        # If a cut did not fit even alone, the batch's size was not the trouble.
+        if not (report.raised or any(c.reason is CutFault.TOO_LARGE for c in report.failing_cuts)):
+            sizes += tuple((cuts, longest, seen.step) for cuts, longest in report.too_big)
+        told += report.validation
+    return state._replace(too_big=sizes[-LIMITS.sizes_kept :])
+
+
+def _tell(seen: Gradient, state: State, blame_cuts: bool, told: list[Event]) -> State:
+    """Say what each rank found, and quarantine the cuts that are to blame."""
+    for rank, report in enumerate(seen.reports):
+        failing, where = report.failing_cuts, (rank, report.shape)
+        state = _quarantine(report.bad_data + failing * blame_cuts, state, *where, told)
+        if report.finite_in_fp32:
+            told.append(events.FiniteInFp32(seen.step, _module(seen), *where))
+        elif report.raised:
+            told.append(events.LossRaised(seen.step, report.error, *where))
+        elif failing and not blame_cuts:
+            cut_ids, reason = [cut.cut_id for cut in failing], failing[0].reason
+            told.append(events.CutsFailed(seen.step, cut_ids, reason, _module(seen), *where))
+    return state
+
+
+def _quarantine(
+    cuts: Sequence[BadCut], state: State, rank: int, shape: events.Shape, told: list[Event]
+) -> State:
+    step, known = state.progress.step, state.quarantine.notes
+    new = sorted((cut for cut in cuts if cut.cut_id not in known), key=lambda cut: cut.reason)
+    for reason, same in groupby(new, lambda cut: cut.reason):
+        group = list(same)
+        notes = {cut.cut_id: cut.note(step) for cut in group if cut.cut_id is not None}
+        state = state._replace(quarantine=state.quarantine.plus(notes))
+        cut_ids, seconds = [c.cut_id for c in group], round(sum(c.seconds for c in group), 3)
+        about = (reason, group[0].detail, seconds, rank, shape, notes, str(state.quarantine))
+        told.append(events.Quarantined(step, cut_ids, *about))
+    return state
