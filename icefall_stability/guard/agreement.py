@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..distributed import RankGroup
 from ..err import StabilityError
 from .local.batch import CutBatch
-from .local.diagnose import diagnose, screen
+from .local.diagnose import diagnose
 from .local.forward import Forward, LossFn, Pass
 from .policy.observations import Gradient, RankReport
 from .policy.state import State
@@ -51,7 +51,7 @@ class Agreement:
         forward, mine, self.news = self._forward, self.news, RankReport()
         known = [size[:2] for size in too_big(state, step)] if state.too_big else []
         forward.begin(known)
-        rows, bad_input = screen(batch, batch.without(state.quarantine.notes))
+        rows, bad_input = forward.screen(batch, batch.without(state.quarantine.notes))
         mine.bad_data += bad_input
         own = forward.run(batch, rows, loss_fn, backward=True)
         has_news = bool(mine.bad_data or mine.validation or forward.too_big[len(known) :])

@@ -26,7 +26,7 @@ from .agreement import Agreement
 from .config import GuardConfig
 from .listeners.incidents import IncidentFile
 from .listeners.log import log
-from .local.batch import CutBatch
+from .local.batch import CutBatch, SelectRows
 from .local.forward import Forward, LossFn
 from .local.loader import Loaders
 from .local.validation import Validator
@@ -58,6 +58,8 @@ class Guard:
         keeps its own state in ``params["stability"]``.
       model_avg: icefall's running average, which a rollback restores.
       amp_dtype: Run ``loss_fn`` under autocast to this type.
+      select_rows: ``select_rows(batch, rows)`` returns a batch with only those rows. Give it if
+        your batches are not laid out as lhotse's are.
 
     >>> import tempfile
     >>> model = nn.Linear(2, 1)
@@ -84,6 +86,7 @@ class Guard:
         model_avg: nn.Module | None = None,
         amp_dtype: torch.dtype | None = None,
         config: GuardConfig = GuardConfig(),  # noqa: B008 (frozen)
+        select_rows: SelectRows | None = None,
     ) -> None:
         bare = unwrap(model)
         check_optimizer(optimizer, config)
@@ -101,7 +104,8 @@ class Guard:
         )
         self._agreement = Agreement(ranks, forward)
         self._validator = Validator(forward, self._tell_of_dev_cuts)
-        self._loaders = Loaders()
+        self._loaders = Loaders(select_rows)
+        self._select_rows = select_rows
         self._quarantine_file = QuarantineFile(snapshots.folder / FILENAME)
         self._listeners: list[Callable[[Event], None]] = [log]
         if ranks.rank == 0:
@@ -149,43 +153,51 @@ class Guard:
         for batch, unreadable in self._loaders.iterate(loader, hidden):
             self._agreement.news.bad_data += unreadable
             if unreadable and self._ranks.world_size == 1:
-                self._settle(seen.Unreadable(unreadable, CutBatch(batch).shape()))
-            if self._state.quarantine.notes:
-                rows = CutBatch(batch)
-                kept = rows.without(self._state.quarantine.notes)
-                batch = batch if len(kept) == len(rows) else rows.take(kept)
-            yield batch
+                self._settle(seen.Unreadable(unreadable, batch.shape()))
+            kept = batch.without(self._state.quarantine.notes)
+            yield batch.batch if len(kept) == len(batch) else batch.take(kept)
         self._agreement.end_of_data()
         if self._begun:
             self._settle(seen.EpochEnded(self._executor.bad_weight()))
 
-    def step(self, batch: Any, loss_fn: LossFn) -> Step:
+    def step(self, batch: Any, loss_fn: LossFn, *, update: bool | None = None) -> Step:
         """Train on one batch: forward, backward, scaler, optimizer, scheduler and ``zero_grad``.
 
         Args:
-          batch: From lhotse's ``K2SpeechRecognitionDataset``. Any other kind is guarded as a
-            whole: it is never split, and none of its cuts is named.
+          batch: From one of lhotse's datasets. Any other kind needs ``select_rows``, or it is
+            guarded as a whole: never split, and with none of its cuts named.
           loss_fn: ``loss_fn(model, batch)`` returns the loss or ``(loss, info)``. It gets the
             bare module and a copy of the batch, and may be called again on parts of it.
+          update: For a script that accumulates by its own count. False holds this gradient, and
+            True applies the sum of all that are held. None follows ``GuardConfig.accumulate``.
 
         Raises:
           TrainingAborted: Recovery has failed. The message is a report.
         """
         if not self._begun:
             self._begin()
-        state, rows, optimization = self._state, CutBatch(batch), self._optimization
-        step = self._script.next_step(state.progress.step)
+        state, rows, optimization = (
+            self._state,
+            CutBatch(batch, self._select_rows),
+            self._optimization,
+        )
+        step = self._script.next_step(state.progress.step, holds=update is False)
         gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
         self._write_history()
         optimization.refresh()
         own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
         self._executor.work = (rows, own.rows, loss_fn)
+        is_full = optimization.held + 1 >= self._setup.config.accumulate
         done = self._settle(
             gradient._replace(
-                completes_update=optimization.held + 1 >= self._setup.config.accumulate,
+                held=optimization.held,
+                completes_update=is_full if update is None else update,
                 may_be_saved=self._script.may_save(step),
             )
         )
+        if update and optimization.held:  # this batch was rejected; the others still count
+            flushed = self._settle(seen.Flushed())
+            done = flushed if flushed.reason else done._replace(applied=True)
         if done.raises:
             raise own.error or TrainingAborted(done.raises)
         if done.reason is None and len(own.rows) == len(rows) > 0:

@@ -24,12 +24,13 @@ class Script:
         """For this step; None if the script does not raise it, and the guard counts."""
         self._last_seen: int | None = None
 
-    def next_step(self, last_step: int) -> int:
-        """The number of the step that begins."""
+    def next_step(self, last_step: int, holds: bool) -> int:
+        """The number of the step that begins. A script that accumulates may count only updates."""
         counter = self.params.get("batch_idx_train")
         self.batch_idx_train = counter if counter != self._last_seen else None
         self._last_seen = counter
-        return self.batch_idx_train or last_step + 1
+        stays = holds and counter is not None
+        return self.batch_idx_train or last_step + (not stays)
 
     def may_save(self, step: int) -> bool:
         """Whether icefall saves or averages the weights after this step."""

@@ -78,9 +78,10 @@ class Step:
 
 def outcome(done: Done, loss: float, info: Any, norm: Any) -> Step:
     """What the user is told of a step that ended so."""
-    if done.reason is None:
-        norm = norm if done.applied else math.nan
-        return Step(applied=done.applied, counted=True, loss=loss, info=info, _norm=norm)
-    if done.reason is Rejection.OVERFLOW:  # the stock loop logs such a batch too
-        return Step(reason=done.reason.value, loss=loss, info=info)
-    return Step(rolled_back=done.reason is Rejection.DIVERGENCE, reason=done.reason.value)
+    reason = done.reason
+    if reason not in (None, Rejection.OVERFLOW):  # the stock loop logs an overflow's loss too
+        loss, info = math.nan, NoInfo()
+    flags = (done.applied, reason is None, reason is Rejection.DIVERGENCE)
+    return Step(
+        *flags, reason.value if reason else None, loss, info, norm if done.applied else math.nan
+    )

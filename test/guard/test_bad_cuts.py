@@ -52,6 +52,25 @@ def test_rate_and_scale_stay(rig, fp16, fault):
     assert (incident["cuts"], incident["step"], incident["batch"]["size"]) == (["5-3"], 5, 8)
 
 
+@pytest.mark.parametrize(
+    "warm, size, rows", [(0, 8, [2]), (0, 1, [0]), (3, 1, [0]), (3, 4, [0, 1, 2])]
+)
+def test_extreme_input_is_caught_from_the_first_step(run, warm, size, rows):
+    run.train(warm)
+    batch = make_batch(50, size=size)
+    batch["inputs"][rows] *= 32768 if warm or size > 1 else 1e8
+    run.step(batch)
+    assert run.guard.quarantined == {f"50-{row}" for row in rows}
+    assert run.model.norm.running_var.max() < 2 and run.incidents()[0]["reason"] == "extreme_input"
+
+
+def test_input_that_is_large_throughout_is_not_extreme(run):
+    for number in range(5):
+        batch = make_batch(number)
+        batch["inputs"] *= torch.logspace(3, 5, 8)[:, None, None]
+        assert run.step(batch).info["cuts"] == 8
+
+
 def test_a_finite_loss_with_a_nan_gradient(run):
     def loss_fn(model, batch):
         kink = (model.out.bias * 0).abs().sqrt().sum() if "1-2" in ids(batch) else 0

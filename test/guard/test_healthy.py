@@ -76,6 +76,27 @@ def test_accumulation_survives_a_change_of_scale(rig, fp16):
     torch.testing.assert_close(runs[0].weights(), runs[1].weights(), atol=1e-4, rtol=0)
 
 
+def test_a_script_that_accumulates_by_its_own_count(rig):
+    run, stock = rig(loss_reduction="mean"), rig()
+    for number in range(1, 12):
+        update = number in (2, 5, 6, 11)
+        run.params["batch_idx_train"] += update
+        assert run.guard.step(make_batch(number), ctc, update=update).applied == update
+        ctc(stock.model, make_batch(number))[0].backward()
+        if update:
+            stock.optimizer.step(), stock.optimizer.zero_grad()
+    assert run.fingerprint() == stock.fingerprint()
+    assert run.guard.state_dict()["progress"]["step"] == 4
+
+
+def test_an_update_is_made_although_its_last_batch_is_rejected(rig):
+    run, plain = rig(), rig()
+    run.guard.step(make_batch(1), ctc, update=False), plain.step()
+    step = run.guard.step(make_batch(2), lambda m, b: ctc(m, b)[0] * torch.nan, update=True)
+    assert (step.applied, step.counted) == (True, False)
+    assert run.fingerprint() == plain.fingerprint()
+
+
 def test_flush_applies_what_is_held(rig):
     run, plain = rig(accumulate=4), rig()
     run.step(), plain.step()

@@ -77,7 +77,7 @@ class Executor:
 
     def _hold(self, action: do.Hold, state: State) -> None:
         self._ranks.broadcast(self._forward.buffers.all())
-        self._optimization.hold(action.used, action.scale)
+        self._optimization.hold(*action)
 
     def _update(self, action: do.Update, state: State) -> seen.Updated:
         schedule, base_lr = self._schedule, state.history.base_lr
@@ -98,7 +98,7 @@ class Executor:
         self._ranks.broadcast(self._forward.buffers.all())
         self._schedule.before_update(self._script.batch_idx_train)
         self._optimization.shrink_scale()
-        if not self._optimization.accumulates:
+        if action.steps_schedule:
             self._schedule.after_update()
 
     def _discard(self, action: do.Discard, state: State) -> None:

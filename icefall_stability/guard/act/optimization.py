@@ -35,7 +35,6 @@ class Optimization:
         own_clipper = optimizer.param_groups[0].get("clipping_scale")  # ScaledAdam's
         self.clips = bool(config.clip_norm or config.clip_running or own_clipper)
         self.scale_back_off = scaler.get_backoff_factor() if self.scaling else 1.0
-        self.accumulates = config.accumulate > 1
         self.last_norm: float | Tensor = math.nan
         """Of the last update, before clipping; perhaps still on the device."""
         self.parameters: list[Tensor] = []
@@ -73,11 +72,11 @@ class Optimization:
         self._used: set[Tensor] = set()
         self._held_scale = 1.0
 
-    def hold(self, used: Sequence[bool], scale: float) -> None:
+    def hold(self, used: Sequence[bool], scale: float, alone: bool) -> None:
         """Accept the present gradient. ``used`` marks the parameters that have one on any rank."""
         self.held += 1
         self._used.update(p for p, flag in zip(self.parameters, used) if flag)
-        if not self.accumulates:
+        if alone:
             return
         self._rescale_held(scale)
         for p in self.parameters:
@@ -96,12 +95,13 @@ class Optimization:
         Returns:
           The norm before clipping, if ``clip_running`` needs it.
         """
-        config = self._config
-        if self.accumulates:
+        config, accumulated = self._config, bool(self._sums)
+        if accumulated:
+            averages = config.loss_reduction == "mean" and config.accumulate > 1
             if self.scaling:
                 self._rescale_held(self.scaler.get_scale())
             for p, total in self._sums.items():
-                p.grad = total.div_(self.held) if config.loss_reduction == "mean" else total
+                p.grad = total.div_(self.held) if averages else total
         if self._ranks.world_size > 1:
             average_gradients([p for p in self.parameters if p in self._used], self._ranks)
         self.drop_held()
@@ -109,7 +109,7 @@ class Optimization:
             self.scaler.unscale_(self._optimizer)
 
         measured: float | Tensor = norm
-        if self.accumulates or self._ranks.world_size > 1:
+        if accumulated or self._ranks.world_size > 1:
             measured = total_norm(
                 [p.grad for p in self.parameters if p.grad is not None], self.device
             )

@@ -1,82 +1,84 @@
-"""A batch from lhotse's ``K2SpeechRecognitionDataset``, seen as rows that can be picked."""
+"""A batch of any of lhotse's datasets, seen as rows that can be picked.
+
+One rule serves them all: a field with one entry for each row is indexed, and the rest is copied.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, Callable
 
 import numpy as np
 import torch
+from lhotse import CutSet
+from torch import Tensor
 
 from ...events import CutFault
 from ..policy.quarantine import BadCut
 
+SelectRows = Callable[[Any, "list[int]"], Any]
+
+_INPUTS = ("inputs", "features", "audio")
 _SPANS = (("start_frame", "num_frames"), ("start_sample", "num_samples"))
 
 
 class CutBatch:
-    """One row a cut, with its supervisions. Any other kind of batch is a single opaque row."""
+    """One row a cut. A batch whose rows cannot be told is a single opaque row."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, select_rows: SelectRows | None = None) -> None:
         self.batch = batch
-        self.divisible = (
-            isinstance(batch, Mapping)
-            and torch.is_tensor(batch.get("inputs"))
-            and isinstance(batch.get("supervisions"), Mapping)
-        )
-        self.cuts: list[Any] = [None]
-        self.lengths = [1]
-        """Frames (or samples) up to the end of each row's last supervision."""
-        if self.divisible:
-            self._index(batch["inputs"], batch["supervisions"])
+        self._select_rows = select_rows
+        self._owners: list[int] | None = None
+        """The row of each supervision, where those are a table of their own."""
+        fields = batch if isinstance(batch, Mapping) else {}
+        self._key = next((key for key in _INPUTS if torch.is_tensor(fields.get(key))), "")
+        self.inputs: Tensor | None = fields.get(self._key)
+        """The model's input, rows first, if it is known."""
+        cuts = fields.get("cut", fields.get("cuts"))
+        cuts = list(cuts) if isinstance(cuts, (list, tuple, CutSet)) else None
+        supervisions, lengths = fields.get("supervisions"), _lengths_of(self._key, fields)
 
-    def _index(self, inputs: torch.Tensor, supervisions: Mapping[str, Any]) -> None:
-        count = len(inputs)
-        self._owners = _as_list(supervisions.get("sequence_idx", range(count)))
-        self.cuts = [None] * count
-        for row, cut in zip(self._owners, supervisions.get("cut", ())):
+        if self.inputs is not None and isinstance(supervisions, Mapping):
+            count = len(self.inputs)
+        elif cuts is not None:
+            count = len(cuts)
+        elif lengths is not None or select_rows is not None:
+            count = len(next(_tensors(batch if lengths is None else lengths), [0]))
+        else:
+            self.inputs, count = None, 1
+        if self.inputs is not None and self.inputs.shape[:1] != (count,):
+            self.inputs = None
+        self.cuts: list[Any] = cuts or [None] * count
+        width = self.inputs.shape[1] if self.inputs is not None and self.inputs.dim() > 1 else 1
+        self.lengths = [width] * count if lengths is None else _as_list(lengths)
+        """Frames or samples, up to the end of each row's last supervision."""
+        if self.inputs is not None and isinstance(supervisions, Mapping):
+            self._index(supervisions)
+
+    def _index(self, supervisions: Mapping[str, Any]) -> None:
+        owners = self._owners = _as_list(supervisions.get("sequence_idx", range(len(self))))
+        for row, cut in zip(owners, supervisions.get("cut", ())):
             self.cuts[row] = cut
-        width = inputs.shape[1] if inputs.dim() > 1 else 1
-        ends: dict[int, int] = {}
         for start_key, length_key in _SPANS:
             if length_key in supervisions:
-                starts = _as_list(supervisions.get(start_key, [0] * len(self._owners)))
-                for row, start, n in zip(self._owners, starts, _as_list(supervisions[length_key])):
+                ends: dict[int, int] = {}
+                starts = _as_list(supervisions.get(start_key, [0] * len(owners)))
+                for row, start, n in zip(owners, starts, _as_list(supervisions[length_key])):
                     ends[row] = max(ends.get(row, 0), start + n)
-                break
-        self.lengths = [ends.get(row, width) for row in range(count)]
+                self.lengths = [ends.get(row, n) for row, n in enumerate(self.lengths)]
+                return
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def cut_id(self, row: int) -> str | None:
-        """None without ``return_cuts=True``."""
-        return getattr(self.cuts[row], "id", None)
-
     def without(self, cut_ids: Container[str | None]) -> list[int]:
         """The rows whose cuts are not among these."""
-        return [row for row in range(len(self)) if self.cut_id(row) not in cut_ids]
-
-    def non_finite(self, rows: Sequence[int]) -> list[int]:
-        """Those of ``rows`` whose input has a NaN or an infinity."""
-        if not self.divisible:
-            return []
-        return [row for row in rows if not self.batch["inputs"][row].isfinite().all()]
-
-    def visibly_non_finite(self, rows: Sequence[int]) -> list[int]:
-        """Like :meth:`non_finite`, but quick on a clean batch, and blind to one on a GPU."""
-        if not self.divisible or self.batch["inputs"].device.type != "cpu":
-            return []
-        total = self.batch["inputs"].detach().sum(dtype=torch.float32)
-        return [] if total.isfinite() else self.non_finite(rows)
-
-    def is_extreme(self, row: int) -> bool:
-        """Whether a row's input is far outside what features or samples can be."""
-        return self.divisible and bool((self.batch["inputs"][row].abs() > 1e6).any())
+        return [row for row, cut in enumerate(self.cuts) if getattr(cut, "id", None) not in cut_ids]
 
     def blame(self, row: int, reason: CutFault, detail: str = "") -> BadCut:
-        """Name a row's cut as bad."""
-        return BadCut(self.cut_id(row), reason, getattr(self.cuts[row], "duration", 0.0), detail)
+        """Name a row's cut as bad. It has no ID without ``return_cuts=True``."""
+        cut = self.cuts[row]
+        return BadCut(getattr(cut, "id", None), reason, getattr(cut, "duration", 0.0), detail)
 
     def shape(self) -> dict[str, int]:
         """For incidents."""
@@ -90,24 +92,48 @@ class CutBatch:
         """A copy with these rows (ascending) alone, without the padding they do not need."""
         if len(rows) == len(self):
             return _copy(self.batch)
+        if self._select_rows is not None:
+            return self._select_rows(_copy(self.batch), list(rows))
+        fields = dict(self.batch)
+        for key, value in self.batch.items():
+            lengths = _lengths_of(key, self.batch)
+            lengths = self.lengths if key == self._key else lengths
+            if lengths is not None and torch.is_tensor(value) and value.dim() > 1:
+                spare = int(max(lengths) - max((lengths[row] for row in rows), default=0))
+                fields[key] = value[:, :-spare] if 0 < spare < value.shape[1] else value
+        if self._owners is None:
+            return _pick(fields, rows, len(self))
         place = {row: at for at, row in enumerate(rows)}
         kept = [at for at, row in enumerate(self._owners) if row in place]
-        supervisions = _pick(self.batch["supervisions"], kept, len(self._owners))
+        supervisions = _pick(fields.pop("supervisions"), kept, len(self._owners))
         if "sequence_idx" in supervisions:
             old, new = supervisions["sequence_idx"], [place[self._owners[at]] for at in kept]
             supervisions["sequence_idx"] = old.new_tensor(new) if torch.is_tensor(old) else new
-        inputs = self.batch["inputs"]
-        spare = max(self.lengths) - max((self.lengths[row] for row in rows), default=0)
-        if 0 < spare < inputs.shape[min(1, inputs.dim() - 1)]:
-            inputs = inputs[:, :-spare]
-        rest = {**self.batch, "inputs": inputs, "supervisions": None}
-        return {**_pick(rest, rows, len(self)), "supervisions": supervisions}
+        return {**_pick(fields, rows, len(self)), "supervisions": supervisions}
+
+    def with_inputs(self, inputs: Tensor) -> CutBatch:
+        """The same cuts with other audio."""
+        return CutBatch({**self.batch, self._key: inputs}, self._select_rows)
 
 
 def empty_batch() -> dict[str, Any]:
     """Stands in for a batch of which no cut could be loaded, so that the ranks stay in step."""
     spans = {key: torch.zeros(0, dtype=torch.int32) for key in ("sequence_idx", *_SPANS[0])}
     return {"inputs": torch.zeros(0, 0, 0), "supervisions": {"text": [], "cut": [], **spans}}
+
+
+def _lengths_of(key: Any, fields: Mapping[str, Any]) -> Any:
+    """lhotse gives ``features`` its ``features_lens``, and ``inputs`` its ``input_lens``."""
+    lengths = fields.get(f"{key}_lens", fields.get(f"{str(key).rstrip('s')}_lens"))
+    return lengths if torch.is_tensor(lengths) and lengths.dim() == 1 else None
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if torch.is_tensor(value) and value.dim():
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
 
 
 def _as_list(values: Any) -> list[int]:
@@ -118,8 +144,10 @@ def _pick(value: Any, at: Sequence[int], count: int) -> Any:
     """Index whatever has one entry for each of ``count`` things; copy the rest."""
     if isinstance(value, Mapping):
         return {key: _pick(item, at, count) for key, item in value.items()}
-    if isinstance(value, (torch.Tensor, np.ndarray)) and value.shape[:1] == (count,):
+    if isinstance(value, (Tensor, np.ndarray)) and value.shape[:1] == (count,):
         return value[list(at)]
+    if isinstance(value, CutSet) and len(value) == count:
+        return CutSet.from_cuts(_pick(list(value), at, count))
     if isinstance(value, (list, tuple)) and len(value) == count:
         return [_copy(value[i]) for i in at]
     return _copy(value)
@@ -131,4 +159,4 @@ def _copy(value: Any) -> Any:
         return {key: _copy(item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return kind([_copy(item) for item in value])
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    return value.clone() if isinstance(value, Tensor) else value

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...events import CutFault
 from ..policy.observations import RankReport
-from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT, BadCut
+from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT
 from ..policy.thresholds import LIMITS
 from .batch import CutBatch
 from .forward import Forward, LossFn, Pass, is_out_of_memory
@@ -59,10 +59,9 @@ class _Retries:
             report.weights_non_finite = True
             return Pass([])
 
-        bad = self._batch.non_finite(rows)
+        rows, bad = self._forward.screen(self._batch, rows, read_device=True)
         if bad or len(rows) == 1:  # a lone cut gets the second chance that bisection gives others
-            report.bad_data += [self._batch.blame(row, CutFault.NON_FINITE_INPUT) for row in bad]
-            rows = [row for row in rows if row not in bad]
+            report.bad_data += bad
             first, again = self._try(rows)
             if again is None:
                 return first
@@ -132,7 +131,7 @@ class _Retries:
                 if len(group) == 1:
                     failing += group
                     self._details[group[0]] = (
-                        self._reason(group[0], flaw, error),
+                        CutFault.TOO_LARGE if is_out_of_memory(error) else flaw,
                         _describe(error),
                     )
                     continue
@@ -163,11 +162,6 @@ class _Retries:
         loss, norm, buffers, _ = forward.measure(result, self._training).tolist()
         return result, forward.flaw(result.error is not None, loss, norm, buffers)
 
-    def _reason(self, row: int, flaw: CutFault, error: Exception | None) -> CutFault:
-        if error is not None and is_out_of_memory(error):
-            return CutFault.TOO_LARGE
-        return CutFault.EXTREME_INPUT if self._batch.is_extreme(row) else flaw
-
     def _weights_are_at_fault(self, failing: list[int], company: list[int]) -> bool:
         """A model on the verge of diverging overflows on its longest cuts first. A bad cut is
         bad under any weights, and an innocent one recovers when they shrink."""
@@ -192,14 +186,6 @@ class _Retries:
         with watching_outputs(model) as found:
             self._try(rows)
         return found[0] if found else self._forward.first_bad_gradient()
-
-
-def screen(batch: CutBatch, rows: Sequence[int]) -> tuple[list[int], list[BadCut]]:
-    """Set aside non-finite input before the loss sees it: on a NaN, k2 can abort the process."""
-    bad = batch.visibly_non_finite(rows)
-    return [row for row in rows if row not in bad], [
-        batch.blame(r, CutFault.NON_FINITE_INPUT) for r in bad
-    ]
 
 
 def _describe(error: BaseException | None) -> str:

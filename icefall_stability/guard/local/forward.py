@@ -18,6 +18,7 @@ from ...events import CutFault
 from ..policy.thresholds import LIMITS
 from ..step import add_info
 from .batch import CutBatch
+from .screen import Screen
 from .tensors import BuffersAndRng, first_non_finite, total_norm
 
 LossFn = Callable[[nn.Module, Any], Any]
@@ -73,6 +74,7 @@ class Forward:
         self.amp_dtype = None if amp_dtype == torch.float32 else amp_dtype
         self.mean = mean
         self.buffers = BuffersAndRng(model, self.device)
+        self.screen = Screen()
         self.too_big: list[tuple[int, int]] = []
         """(rows, longest row) of pieces that ran out of memory; like ones are split at once."""
         self._one = torch.ones((), device=self.device)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...events import CutFault
 from ..policy.quarantine import BadCut
-from .batch import empty_batch
+from .batch import CutBatch, SelectRows, empty_batch
 
 _FAILURES = "icefall_stability.unreadable"
 _NOT_COPIED = ("dataset", "sampler", "batch_sampler", "shuffle")
@@ -84,12 +84,13 @@ class _Counted:
 class Loaders:
     """Keeps a forgiving twin of each DataLoader, so that persistent workers persist."""
 
-    def __init__(self) -> None:
+    def __init__(self, select_rows: SelectRows | None) -> None:
+        self._select_rows = select_rows
         self._twins: Any = weakref.WeakKeyDictionary()
 
     def iterate(
         self, loader: Iterable[Any], hidden: frozenset[str]
-    ) -> Iterator[tuple[Any, list[BadCut]]]:
+    ) -> Iterator[tuple[CutBatch, list[BadCut]]]:
         """Each batch, with its cuts that failed to load. ``hidden`` cuts are not even tried."""
         if type(loader) is DataLoader and loader.batch_sampler is None:
             if loader not in self._twins:
@@ -99,7 +100,7 @@ class Loaders:
         sampler = getattr(loader, "sampler", None)
         for batch in sampler.track(loader) if hasattr(sampler, "track") else loader:  # type: ignore[union-attr]
             failures = batch.pop(_FAILURES, []) if isinstance(batch, dict) else []
-            yield batch, failures
+            yield CutBatch(batch, self._select_rows), failures
 
 
 def _twin(loader: DataLoader) -> tuple[DataLoader, _Forgiving]:

@@ -13,7 +13,7 @@ from ..policy.observations import RankReport
 from ..policy.quarantine import BadCut
 from ..step import add_info
 from .batch import CutBatch
-from .diagnose import diagnose, screen
+from .diagnose import diagnose
 from .forward import Forward, LossFn, Pass
 
 
@@ -32,11 +32,11 @@ class Validator:
         self._named: set[str | None] = set()
 
     @torch.no_grad()
-    def _batch(self, batch: Any, loss_fn: LossFn) -> tuple[Pass, int]:
+    def _batch(self, rows: CutBatch, loss_fn: LossFn) -> tuple[Pass, int]:
         """A clean pass over as much of the batch as works, and the count of cuts left out."""
-        forward, rows = self._forward, CutBatch(batch)
+        forward = self._forward
         forward.buffers.mark()
-        usable, bad_input = screen(rows, range(len(rows)))
+        usable, bad_input = forward.screen(rows, range(len(rows)))
         self._name(bad_input)
         result = forward.run(rows, usable, loss_fn, backward=False, amp=False)
         loss, norm, buffers, _ = forward.measure(result, backward=False).tolist()
@@ -47,7 +47,7 @@ class Validator:
             self._name(report.bad_data + report.failing_cuts)
         return result, len(rows) - len(result.rows)
 
-    def total(self, batches: Iterable[tuple[Any, list[BadCut]]], loss_fn: LossFn) -> Any:
+    def total(self, batches: Iterable[tuple[CutBatch, list[BadCut]]], loss_fn: LossFn) -> Any:
         """The summed info, or the summed loss without one; None if most cuts failed."""
         total, error, used, lost = None, None, 0, 0
         for batch, unreadable in batches:

@@ -52,6 +52,8 @@ class Hold(NamedTuple):
 
     used: Sequence[bool]
     scale: float
+    alone: bool
+    """It is the whole of an update that follows at once."""
 
 
 class Update(NamedTuple):
@@ -67,6 +69,8 @@ class Update(NamedTuple):
 
 class ShrinkScale(NamedTuple):
     """Exactly what the stock loop does on an overflow."""
+
+    steps_schedule: bool
 
 
 class Discard(NamedTuple):

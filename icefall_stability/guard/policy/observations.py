@@ -60,6 +60,8 @@ class Gradient(NamedTuple):
     """Of rank 0's batch."""
     used: Sequence[bool] = ()
     """On several ranks: which parameters have a gradient on any."""
+    held: int = 0
+    """Earlier batches whose gradients wait for the update."""
     completes_update: bool = True
     may_be_saved: bool = False
     """The script may save or average the weights after this step."""

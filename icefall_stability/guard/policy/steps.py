@@ -147,15 +147,16 @@ def _outcome(
 def _act(
     outcome: Cause | Rejection | Done | None, seen: Gradient, state: State, setup: Setup
 ) -> Decision:
+    alone = seen.completes_update and not seen.held
     if outcome is None:
-        hold = Hold(seen.used, seen.scale)
+        hold = Hold(seen.used, seen.scale, alone)
         if not seen.completes_update:
             return Decision(state, (hold, Done()))
         return updates.update(state, setup, seen).after(hold)
     if isinstance(outcome, Done):
         return Decision(state, (Discard(), outcome))
     if isinstance(outcome, Rejection):
-        undo = ShrinkScale() if outcome is Rejection.OVERFLOW else Discard()
+        undo = ShrinkScale(alone) if outcome is Rejection.OVERFLOW else Discard()
         return Decision(state, (undo, CheckWeights(Done(reason=outcome))))
     if outcome is Cause.SCALE:
         return Decision(state, (LocateOverflow(),))

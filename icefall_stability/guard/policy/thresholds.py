@@ -13,6 +13,9 @@ class Thresholds:
 
     few_cuts: int = 3
     """Cuts: so few may be most of a small batch and still be the ones at fault."""
+    extreme_input: float = 1000.0
+    """Times the usual size of the input, or of 1 if that is smaller: 60 dB, which is beyond any
+    two real recordings, and under the 32,768 of samples that were not scaled."""
     data_proven_after: int = 10
     """Clean steps, after which many failing cuts at once point to the model, not the data."""
     failure_window: int = 20
