@@ -128,6 +128,8 @@ DONE = "INFO [train.py:9] Done!\n"
 def test_epochs_without_a_batch(doctor, log, status):
     report = doctor(log)
     assert (report["status"], "empty_epoch" in kinds(report)) == (status, status == "failed")
+    if status == "failed":
+        assert report["last_good_checkpoint"] == (report["last_batch"] and "exp/epoch-1.pt")
 
 
 def test_short_epochs_between_lines_logged_by_global_step(doctor):

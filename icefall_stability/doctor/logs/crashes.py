@@ -98,7 +98,8 @@ CAUSES = {
     "lost_rank": Cause(
         r"Watchdog caught collective|NCCL (?:communicator was aborted|[Ee]rror|timeout)"
         r"|nccl[A-Z]\w+Error|Dist(?:Backend|Network)Error"
-        r"|ProcessGroupNCCL.*(?:[Tt]imeout|timed out)|gloo.*(?:Timed out|Connection (?:closed|reset))",
+        r"|ProcessGroupNCCL.*(?:[Tt]imeout|timed out)"
+        r"|gloo.*(?:Timed out|Connection (?:closed|reset))",
         "The ranks lost each other (an NCCL or gloo timeout or error): one died, hung, or had"
         " fewer batches than the others.",
         "Look for the rank whose log ends first, and for slow storage. At the end of an epoch,"

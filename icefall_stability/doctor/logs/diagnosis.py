@@ -10,7 +10,7 @@ from .advice import as_flags, changed_settings, explain_collapse, resume_setting
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
-from .empty_epochs import find_empty_epochs
+from .empty_epochs import empty_epochs, find_empty_epochs
 from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, Finding
 from .grad_scale import find_small_scale
 from .incidents import find_in_incidents, read_abort
@@ -77,7 +77,9 @@ def diagnose(run: Run) -> Diagnosis:
     onsets = [f.onset for f in findings if f.onset and f.severity in (FAILED, DEGRADING)]
     onset = min(onsets, key=lambda point: point.step, default=None)
 
+    empty = {file_name(save.value) for save in empty_epochs(timeline.last)}
     checkpoints = list_checkpoints(timeline, run.checkpoints)
+    checkpoints = [c for c in checkpoints if file_name(c.path) not in empty]
     findings += find_bad_checkpoints(checkpoints)
     if not (run.checkpoints or timeline.incidents) and (late := find_late_nan(timeline.last)):
         findings.append(late)

@@ -5,27 +5,28 @@ from __future__ import annotations
 from ..terminal import count
 from .crashes import CAUSES
 from .findings import FAILED, Finding
-from .series import RankLog
+from .series import RankLog, Reading
 from .timeline import checkpoint_epoch
 
 _SILENT_AT_FIRST = 2  # epochs so short that a script which logs by global step has no line yet
 
 
 def find_empty_epochs(launch: RankLog) -> Finding | None:
-    """More epochs after the last batch line than this script's way of logging explains."""
-    last = launch.points[-1] if launch.points else None
-    saves = [
-        save
-        for save in launch.saves
-        if (epoch := checkpoint_epoch(save.value)) and (last is None or epoch > last.epoch)
-    ]
-    if launch.incidents or not (last or launch.announced) or len(saves) <= _explained(launch):
-        return None  # the guard itself stops at an empty epoch
-    message = (
-        f"{count(len(saves), 'epoch')} went by without a batch, so nothing was learnt in them."
-    )
+    saves = empty_epochs(launch)
+    if not saves:
+        return None
+    message = f"{count(len(saves), 'epoch')} went by without a batch, so nothing was learnt."
     evidence = tuple(dict.fromkeys([saves[0].line, saves[-1].line]))
-    return Finding("empty_epoch", FAILED, message, CAUSES["empty_epoch"].advice, evidence, last)
+    return Finding("empty_epoch", FAILED, message, CAUSES["empty_epoch"].advice, evidence)
+
+
+def empty_epochs(launch: RankLog) -> list[Reading]:
+    """The epochs saved after the last batch line, if the script's way of logging is no excuse."""
+    if launch.incidents or not (launch.points or launch.announced):
+        return []  # the guard itself stops at an empty epoch, and the tail of a log shows nothing
+    last = launch.points[-1].epoch if launch.points else -1
+    saves = [s for s in launch.saves if (n := checkpoint_epoch(s.value)) is not None and n > last]
+    return saves if len(saves) > _explained(launch) else []
 
 
 def _explained(launch: RankLog) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from ...files import CutOff, read_lines
@@ -13,8 +14,9 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
 _HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
 _LEVEL = re.compile(r"(?:INFO|WARNING|ERROR|CRITICAL|DEBUG) *$")
 _HEADLESS = re.compile(
-    r"Epoch \d+, (?:batch|valid|global_batch_idx)|Training started|Grad scale is small|Stability guard:|Done!\s*$"
-    r"|Saving checkpoint to|Clipping_scale=|(?<!: )\{(?:$|'best_train_loss)"
+    r"Epoch \d+, (?:batch|valid|global_batch_idx)|Training started|Grad scale is small"
+    r"|Stability guard:|Done!\s*$|Saving checkpoint to|Clipping_scale="
+    r"|(?<!: )\{(?:$|'best_train_loss)"
 )
 _LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
 _RANK = re.compile(r"(?:\[rank|\[default|\()(\d+)(?:\]:|/\d+\) $)")
@@ -36,7 +38,8 @@ class Record(NamedTuple):
         first = self.lines[0]
         if len(self.lines) == 1:
             return first
-        rest = (_LAUNCHER_RANK.sub("", line) for line in self.lines[1:])
+        lines = takewhile(lambda line: "Traceback (most" not in line, self.lines[1:])
+        rest = (_LAUNCHER_RANK.sub("", line) for line in lines)
         return first + "".join(line if len(line) <= len(first) else " " + line for line in rest)
 
     def loose_lines(self) -> Iterator[tuple[int, str]]:
