@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=min(8, os.cpu_count() or 1),
         metavar="N",
-        help="processes for --read-data (default: one a core, up to 8)",
+        help="worker processes (default: one a core, up to 8)",
     )
     add(
         "--write-clean",
@@ -77,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     # Only now, so that unusable input is refused without the seconds and memory that torch takes.
     from ..doctor.data.check import check_loading, check_manifests
 
-    results = check_manifests(manifests, None if args.no_text else rule, args.on_the_fly_feats)
+    text_rule = None if args.no_text else rule
+    results = check_manifests(manifests, text_rule, args.on_the_fly_feats, args.num_jobs)
     if args.read_data:
         check_loading(results, args.num_jobs, with_text=not args.no_text)
     for manifest in manifests:

@@ -10,7 +10,7 @@ import soundfile
 from lhotse import CutSet, Fbank, NumpyFilesWriter, Recording, SupervisionSegment, fastcopy
 
 from icefall_stability.cli import main
-from icefall_stability.doctor.data import loading
+from icefall_stability.doctor.data import check, loading
 
 from .cuts import make_corpus, make_cut, named
 
@@ -177,6 +177,13 @@ def test_read_data(check_data, tmp_path, source):
         ("truncated", "unreadable"),
         ("missing", "unreadable"),
     }
+
+
+def test_the_number_of_workers_changes_nothing(check_data, monkeypatch):
+    cuts = make_corpus() + [make_cut("none"), *make_corpus(2)]
+    alone = check_data(cuts, "--num-jobs", 1)
+    monkeypatch.setattr(check, "_CHUNK", 3)
+    assert check_data(cuts, "--num-jobs", 3) == alone and alone["errors"] == 3
 
 
 def test_a_decoder_that_takes_its_process_down(check_data, monkeypatch):

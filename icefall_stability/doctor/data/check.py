@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ...err import StabilityError
 from ..alignment import Alignable
-from .cut_faults import build_cut, refusal, source_faults, text_faults
+from .cut_faults import Inspected, inspect_line
 from .layouts import Layout, UsualLayout
-from .loading import Task, lhotse_quiet, load_all
-from .manifest import Manifest, parse_fields
+from .loading import Task, load_all
+from .manifest import Manifest
 from .outliers import Corpus
-from .problems import ERROR, WARNING, Fault, Problem, describe
+from .problems import ERROR, WARNING, Fault, Problem
+from .workers import in_workers
 
+_CHUNK = 500  # lines that a worker is given at a time
 FirstSeen = dict[str, tuple[Manifest, int]]  # the file and the line of each cut ID
 
 
@@ -51,24 +56,28 @@ class Checked:
 
 
 def check_manifests(
-    manifests: Sequence[Manifest], rule: Alignable | None, on_the_fly: bool
+    manifests: Sequence[Manifest], rule: Alignable | None, on_the_fly: bool, num_jobs: int
 ) -> list[Checked]:
     """All the checks that need no audio or features. Without a rule, text is not looked at."""
+    results = [Checked(manifest, Corpus(manifest.path)) for manifest in manifests]
     seen: FirstSeen = {}
+    jobs = min(num_jobs, sum(manifest.num_lines for manifest in manifests) // _CHUNK + 1)
+    for chunk, cuts in in_workers(partial(_inspect, rule), _chunks(manifests), jobs):
+        if cuts is None:
+            raise StabilityError("A worker was killed, probably for memory. Lower --num-jobs.")
+        for line, cut in zip(chunk.lines, cuts):
+            _note(results[chunk.manifest], line, cut, seen)
+
     corpora: dict[str, list[Checked]] = defaultdict(list)
-    with lhotse_quiet():
-        results = [_check_manifest(manifest, rule, seen) for manifest in manifests]
     for result in results:
-        corpora[result.manifest.corpus].append(result)
+        manifest = result.manifest
+        corpora[manifest.corpus].append(result)
+        result.problems += result.corpus.problems()
+        if manifest.damage:
+            message = f"the file is cut short or damaged; later cuts are lost ({manifest.damage})"
+            result.add(None, Fault("broken_line", ERROR, message), manifest.num_lines + 1)
     for shards in corpora.values():
-        counts = Counter(layout for shard in shards for _, layout in shard.loadable.values())
-        usual = UsualLayout(counts, on_the_fly, mono=rule is not None)
-        faults = {layout: usual.fault(layout) for layout in counts}
-        for shard in shards:
-            _check_layouts(shard, usual.source, faults)
-            # `lhotse shar compute-features` adds tars, and leaves the manifests as they are.
-            if "features" in shard.manifest.shar and not on_the_fly:
-                shard.source = "features"
+        _check_layouts(shards, on_the_fly, mono=rule is not None)
     return results
 
 
@@ -85,40 +94,36 @@ def check_loading(results: Sequence[Checked], num_jobs: int, with_text: bool) ->
         by_path[path].add(by_path[path].loadable[line][0], fault, line)
 
 
-def _check_manifest(manifest: Manifest, rule: Alignable | None, seen: FirstSeen) -> Checked:
-    result, number = Checked(manifest, Corpus(manifest.path)), 0
-    for number, text in manifest.lines():
-        fields = {}
-        try:
-            fields = parse_fields(text)
-            cut = build_cut(fields)
-        except Exception as error:
-            cut_id = str(fields["id"]) if "id" in fields else None
-            reason = f"lhotse cannot read it ({describe(error)})" if fields else str(error)
-            result.add(cut_id, Fault("broken_line", ERROR, reason), number)
-        else:
-            result.num_cuts += 1
-            _check_cut(result, cut, number, rule)
-            _check_id(result, str(cut.id), number, seen)
-    if manifest.damage:
-        message = f"the file is cut short or damaged; later cuts are lost ({manifest.damage})"
-        result.add(None, Fault("broken_line", ERROR, message), number + 1)
-    result.problems += result.corpus.problems()
-    return result
+class _Chunk(NamedTuple):
+    manifest: int
+    tars: Container[str]
+    lines: dict[int, str]
 
 
-def _check_cut(result: Checked, cut: Any, line: int, rule: Alignable | None) -> None:
-    try:
-        refused = refusal(cut, with_text=rule is not None)
-        if refused is None:
-            if faults := source_faults(cut, result.manifest.shar):
-                result.source_faults[line] = faults
-            result.loadable[line] = str(cut.id), Layout.of(cut)
-    except Exception as error:  # lhotse's assertions, and whatever a field of the wrong type raises
-        refused = Fault("invalid_cut", ERROR, describe(error))
-    for fault in [refused] if refused else text_faults(cut, rule) if rule else ():
-        result.add(str(cut.id), fault, line)
-    result.corpus.add(cut, line, with_text=bool(rule and not refused))
+def _chunks(manifests: Sequence[Manifest]) -> Iterator[_Chunk]:
+    for index, manifest in enumerate(manifests):
+        lines = manifest.lines()
+        while chunk := dict(islice(lines, _CHUNK)):
+            yield _Chunk(index, manifest.shar, chunk)
+
+
+def _inspect(rule: Alignable | None, chunk: _Chunk) -> list[Inspected]:
+    return [inspect_line(text, rule, chunk.tars) for text in chunk.lines.values()]
+
+
+def _note(result: Checked, line: int, cut: Inspected, seen: FirstSeen) -> None:
+    for fault in cut.faults:
+        result.add(cut.cut_id, fault, line)
+    if cut.cut_id is None or not cut.is_cut:
+        return
+    result.num_cuts += 1
+    _check_id(result, cut.cut_id, line, seen)
+    if cut.measures:
+        result.corpus.add(cut.cut_id, line, cut.measures)
+    if cut.layout:
+        result.loadable[line] = cut.cut_id, cut.layout
+    if cut.source_faults:
+        result.source_faults[line] = cut.source_faults
 
 
 def _check_id(result: Checked, cut_id: str, line: int, seen: FirstSeen) -> None:
@@ -132,11 +137,16 @@ def _check_id(result: Checked, cut_id: str, line: int, seen: FirstSeen) -> None:
         result.add(cut_id, Fault("duplicate_id", severity, f"the same ID is {place}"), line)
 
 
-def _check_layouts(result: Checked, source: str, faults: dict[Layout, Fault | None]) -> None:
-    result.source = source
-    for line, (cut_id, layout) in list(result.loadable.items()):
-        fault = result.source_faults.get(line, {}).get(source) or faults[layout]
-        if fault:
-            result.add(cut_id, fault, line)
-            if fault.severity == ERROR:
-                del result.loadable[line]
+def _check_layouts(shards: list[Checked], on_the_fly: bool, mono: bool) -> None:
+    counts = Counter(layout for shard in shards for _, layout in shard.loadable.values())
+    usual = UsualLayout(counts, on_the_fly, mono)
+    faults = {layout: usual.fault(layout) for layout in counts}
+    for shard in shards:
+        # `lhotse shar compute-features` adds tars, and leaves the manifests as they are.
+        added = "features" in shard.manifest.shar and not on_the_fly
+        shard.source = "features" if added else usual.source
+        for line, (cut_id, layout) in list(shard.loadable.items()):
+            if fault := shard.source_faults.get(line, {}).get(usual.source) or faults[layout]:
+                shard.add(cut_id, fault, line)
+                if fault.severity == ERROR:
+                    del shard.loadable[line]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lhotse import CutSet, validate
 from lhotse.audio import get_audio_duration_mismatch_tolerance
@@ -13,11 +13,49 @@ from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.serialization import deserialize_item
 
 from ..alignment import Alignable
+from .layouts import Layout
+from .manifest import parse_fields
+from .outliers import Measures
 from .problems import ERROR, WARNING, Fault, describe
 
 _FEATURES_START_SLACK = 1e-3  # seconds, as in lhotse's Features.load
 _FEATURES_END_SLACK = 3  # frames: lhotse repeats one, and each end may be rounded by one
 _NO_TAR = Fault("unreadable", ERROR, "it is a Shar cut, and its tar is not beside the manifest")
+
+
+class Inspected(NamedTuple):
+    """What one line of a manifest shows by itself."""
+
+    cut_id: str | None
+    faults: list[Fault]
+    is_cut: bool = False
+    measures: Measures | None = None
+    """None if its duration is not known."""
+    layout: Layout | None = None
+    """None if lhotse would not go on to load it."""
+    source_faults: dict[str, Fault] = {}
+
+
+def inspect_line(text: str, rule: Alignable | None, tars: Container[str]) -> Inspected:
+    """Without a rule, transcripts are not looked at. ``tars`` are a Shar shard's fields."""
+    fields = {}
+    try:
+        fields = parse_fields(text)
+        cut = build_cut(fields)
+    except Exception as error:
+        reason = f"lhotse cannot read it ({describe(error)})" if fields else str(error)
+        cut_id = str(fields["id"]) if "id" in fields else None
+        return Inspected(cut_id, [Fault("broken_line", ERROR, reason)])
+    try:
+        if not (refused := _refusal(cut, with_text=rule is not None)):
+            faults = list(_text_faults(cut, rule)) if rule else []
+            measures = Measures.of(cut, with_text=rule is not None)
+            return Inspected(
+                str(cut.id), faults, True, measures, Layout.of(cut), _source_faults(cut, tars)
+            )
+    except Exception as error:  # lhotse's assertions, and whatever a field of the wrong type raises
+        refused = Fault("invalid_cut", ERROR, describe(error))
+    return Inspected(str(cut.id), [refused], True, Measures.of(cut, with_text=False))
 
 
 def build_cut(fields: dict[str, Any]) -> Any:
@@ -28,7 +66,7 @@ def build_cut(fields: dict[str, Any]) -> Any:
     return cut
 
 
-def refusal(cut: Any, with_text: bool) -> Fault | None:
+def _refusal(cut: Any, with_text: bool) -> Fault | None:
     """Why lhotse's dataset would refuse the cut unread. Raises lhotse's error for other reasons."""
     for whose, span in [("its", cut), *(("its supervision's", s) for s in cut.supervisions)]:
         if not 0 < span.duration < math.inf:
@@ -44,7 +82,7 @@ def refusal(cut: Any, with_text: bool) -> Fault | None:
     return None
 
 
-def text_faults(cut: Any, rule: Alignable) -> Iterator[Fault]:
+def _text_faults(cut: Any, rule: Alignable) -> Iterator[Fault]:
     """What is wrong with the transcripts of a cut that lhotse accepts."""
     supervisions = cut.supervisions
     if not supervisions:
@@ -65,26 +103,27 @@ def text_faults(cut: Any, rule: Alignable) -> Iterator[Fault]:
             yield Fault("unalignable", ERROR, reason)
 
 
-def source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:
+def _source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:
     """Why its ``features``, or its ``audio``, cannot be loaded. Training needs only one of them."""
     found = {}
     for part in [track.cut for track in cut.tracks] if isinstance(cut, MixedCut) else [cut]:
         features, recording = getattr(part, "features", None), getattr(part, "recording", None)
+        end = part.start + part.duration
         if features is None and part is not cut and not isinstance(part, PaddingCut):
             found["features"] = Fault(
                 "feature_mismatch", ERROR, f"its track {part.id} has no features"
             )
         if features is not None and (
             part.start < features.start - _FEATURES_START_SLACK
-            or part.end > features.end + _FEATURES_END_SLACK * features.frame_shift
+            or end - features.start - features.duration > _FEATURES_END_SLACK * features.frame_shift
         ):
             found["features"] = _outside(part, "features", features.start, features.end)
         if features is not None and features.storage_type == "shar" and "features" not in tars:
             found["features"] = _NO_TAR
         if recording is None:
             continue
-        slack = get_audio_duration_mismatch_tolerance()
-        if part.start > recording.duration or part.end > recording.duration + slack:
+        over = end - recording.duration
+        if over > 0 and (over > part.duration or over > get_audio_duration_mismatch_tolerance()):
             found["audio"] = _outside(part, "audio", 0, recording.duration)
         for audio in recording.sources:
             if audio.type == "shar" and "recording" not in tars:

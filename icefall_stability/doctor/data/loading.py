@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import json
-import logging
-import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from lhotse import CutSet
 from lhotse.dataset import PrecomputedFeatures
 from tqdm import tqdm
@@ -22,6 +15,7 @@ from tqdm import tqdm
 from .cut_faults import build_cut
 from .manifest import Manifest
 from .problems import ERROR, WARNING, Fault, describe
+from .workers import in_workers
 
 _CHUNK = 32  # cuts that a worker is given at a time
 _SILENT_AUDIO = 2e-4  # peak to peak, of a full scale of 2: six steps of 16-bit audio
@@ -47,63 +41,25 @@ class Task(NamedTuple):
             yield cls(manifest, source, with_text, chunk)
 
 
-@contextmanager
-def lhotse_quiet() -> Iterator[None]:
-    """lhotse would give the same warning for each cut."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
-
-
-def load_all(tasks: Iterable[Task], total: int, num_jobs: int) -> Found:
+def load_all(tasks: Iterator[Task], total: int, num_jobs: int) -> Found:
     """The faults in these cuts' data, with a progress bar on a terminal."""
     faults = []
     with tqdm(total=total, desc="Reading data", unit="cut", disable=None, leave=False) as bar:
-        for task, found in _in_workers(iter(tasks), min(num_jobs, total // _CHUNK + 1)):
-            faults += found
+        for task, found in in_workers(_load_task, tasks, min(num_jobs, total // _CHUNK + 1)):
+            faults += _isolate(task) if found is None else found
             bar.update(len(task.lines))
     return faults
 
 
-def _pool(size: int) -> ProcessPoolExecutor:
-    """One thread each, as in a DataLoader: a forked copy of torch's thread pool can hang."""
-    return ProcessPoolExecutor(size, initializer=torch.set_num_threads, initargs=(1,))
-
-
-def _in_workers(tasks: Iterator[Task], num_jobs: int) -> Iterator[tuple[Task, Found]]:
-    """Keep a few tasks in flight, and outlive a decoder that takes its process down."""
-    while True:
-        waiting: deque[Task] = deque()
-        futures: deque[Future[Found]] = deque()
-        try:
-            with _pool(num_jobs) as pool:
-                while True:
-                    for task in islice(tasks, 2 * num_jobs - len(waiting)):
-                        waiting.append(task)
-                        futures.append(pool.submit(_load_task, task))
-                    if not waiting:
-                        return
-                    found = futures.popleft().result()
-                    yield waiting.popleft(), found
-        except BrokenProcessPool:
-            for task in waiting:
-                yield task, _isolate(task)
-
-
 def _isolate(task: Task) -> Found:
+    """Find the cut whose decoder takes its process down."""
+    ((_, found),) = in_workers(_load_task, iter([task]), 1)
+    if found is not None:
+        return found
     lines = list(task.lines.items())
-    try:
-        with _pool(1) as pool:
-            return pool.submit(_load_task, task).result()
-    except BrokenProcessPool:
-        if len(lines) > 1:
-            halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
-            return [f for half in halves for f in _isolate(task._replace(lines=dict(half)))]
+    if len(lines) > 1:
+        halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+        return [fault for half in halves for fault in _isolate(task._replace(lines=dict(half)))]
     crashed = Fault("unreadable", ERROR, "the process that read it crashed")
     return [(task.manifest.path, lines[0][0], crashed)]
 
@@ -111,12 +67,11 @@ def _isolate(task: Task) -> Found:
 def _load_task(task: Task) -> Found:
     faults: dict[int, Fault | None] = {}
     reason = "its tar ends before it"
-    with lhotse_quiet():
-        try:
-            for number, cut in _cuts(task):
-                faults[number] = _load_cut(cut, task)
-        except Exception as error:  # from a shard, which cannot be read past a fault
-            reason = f"its shard cannot be read this far ({describe(error)})"
+    try:
+        for number, cut in _cuts(task):
+            faults[number] = _load_cut(cut, task)
+    except Exception as error:  # from a shard, which cannot be read past a fault
+        reason = f"its shard cannot be read this far ({describe(error)})"
     lost = Fault("unreadable", ERROR, reason)
     return [(task.manifest.path, n, f) for n in task.lines if (f := faults.get(n, lost))]
 

@@ -41,13 +41,16 @@ class Manifest:
         self.shar = shar_fields(path)
         self.corpus = str(Path(path).parent) if self.shar else path
         """The same for all manifests whose cuts are known to share batches."""
+        self.num_lines = 0
         self.has_blank_lines = False
         self.damage: str | None = None
         """Why the file ended early, if it did."""
 
     def check_usable(self) -> None:
+        """Read the file through, and count its lines."""
         reasons, found = [], False
         for number, text in self.lines():
+            self.num_lines = number
             if may_be_too_deep(text):
                 with suppress(json.JSONDecodeError):
                     parse_json(text, f"{self.path}:{number}")

@@ -6,7 +6,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .problems import WARNING, Problem
 
@@ -14,6 +14,29 @@ _FEWEST_FOR_OUTLIERS = 5
 _FEWEST_FOR_ORDER = 20
 _RATE_FACTOR, _RATE_DEVIATIONS = 2.0, 3.5  # from the median: natural speech stays within either
 _SHORT_SECONDS, _LONG_SECONDS = 1.0, 10.0  # a cut between these is never an outlier
+
+
+class Measures(NamedTuple):
+    """What is compared between cuts."""
+
+    duration: float
+    rate: float
+    """Characters a second; 0 where there are none."""
+    speaker: str | None
+
+    @classmethod
+    def of(cls, cut: Any, with_text: bool) -> Measures | None:
+        """None unless the duration is positive and finite."""
+        try:
+            if not 0 < cut.duration < math.inf:
+                return None
+        except (TypeError, ValueError):  # not a number, or a mix of no tracks
+            return None
+        if not (with_text and (speech := cut.supervisions)):
+            return cls(cut.duration, 0.0, None)
+        characters = sum(len(str(s.text or "").strip()) for s in speech)
+        speaker = str(speech[0].speaker or speech[0].recording_id)
+        return cls(cut.duration, characters / sum(s.duration for s in speech), speaker)
 
 
 class Corpus:
@@ -24,32 +47,20 @@ class Corpus:
         self.ids: list[str] = []
         self.lines: list[int] = []
         self.durations: list[float] = []
-        self._rates: list[float] = []  # characters a second; 0 where there are none
+        self._rates: list[float] = []
         self._speakers: Counter[Any] = Counter()
         self._last_speaker: Any = None
         self._speaker_changes = 0
 
-    def add(self, cut: Any, line: int, with_text: bool) -> None:
-        """Note a cut, if its duration is positive and finite."""
-        try:
-            if not 0 < (duration := cut.duration) < math.inf:
-                return
-        except (TypeError, ValueError):  # not a number, or a mix of no tracks
-            return
-        self.ids.append(str(cut.id))
+    def add(self, cut_id: str, line: int, measures: Measures) -> None:
+        self.ids.append(cut_id)
         self.lines.append(line)
-        self.durations.append(duration)
-        supervisions = cut.supervisions if with_text else []
-        characters, seconds = 0, 0.0
-        for speech in supervisions:
-            characters += len(str(speech.text or "").strip())
-            seconds += speech.duration
-        self._rates.append(characters / seconds if seconds else 0.0)
-        if supervisions:
-            speaker = str(supervisions[0].speaker or supervisions[0].recording_id)
-            self._speakers[speaker] += 1
-            self._speaker_changes += speaker != self._last_speaker
-            self._last_speaker = speaker
+        self.durations.append(measures.duration)
+        self._rates.append(measures.rate)
+        if measures.speaker is not None:
+            self._speakers[measures.speaker] += 1
+            self._speaker_changes += measures.speaker != self._last_speaker
+            self._last_speaker = measures.speaker
 
     def problems(self) -> Iterator[Problem]:
         """Outliers, and the lack of shuffling."""
