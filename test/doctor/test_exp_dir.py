@@ -170,6 +170,64 @@ def test_an_abort_fails_the_run_until_it_is_started_again(doctor, exp):
     assert doctor(exp)["status"] == "healthy"
 
 
+def test_an_abort_is_read_from_its_data(doctor, exp):
+    write(exp, 1, make_log(steps=900, done=False))
+    keys = {
+        "advice": ["One.", "Two."],
+        "last_good_checkpoint": "e/epoch-3.pt",
+        "next_base_lr": 0.01,
+    }
+    record(exp, {"kind": "abort", "step": 900, "message": "in other words", **keys})
+    report = doctor(exp)
+    assert report["findings"][0]["advice"] == "One. Two."
+    assert report["flags"] == ["--start-epoch", "4", "--base-lr", "0.01"]
+
+
+def test_an_abort_of_the_first_release_is_read_from_its_words(doctor, exp):
+    write(exp, 1, make_log(steps=900, done=False))
+    words = "Stopped.\nOne.\nLast good checkpoint: e/checkpoint-5.pt\nTo go on: t --base-lr 0.01\n"
+    record(exp, {"kind": "abort", "step": 900, "message": words})
+    assert doctor(exp)["flags"] == ["--start-batch", "5", "--base-lr", "0.01"]
+
+
+def test_a_stopped_run_is_failed_although_it_says_done(doctor):
+    log = make_log(steps=900, after={899: "Stability guard: abort at step 900: why"})
+    assert kinds(doctor(log)) == ["aborted"]
+
+
+@pytest.mark.parametrize(
+    "said, kind, advised",
+    [
+        ("rollback at step 900: Back to step 800, base_lr 0.04 -> 0.04, unchanged.", "rollback", 0),
+        ("rate_cut at step 900: Training goes on, base_lr 0.04 -> 0.01.", "rate_cut", 1),
+    ],
+)
+def test_a_lower_rate_is_advised_only_if_the_guard_lowered_it(doctor, said, kind, advised):
+    (finding,) = doctor(make_log(after={900: f"Stability guard: {said}"}))["findings"]
+    assert finding["kind"] == kind
+    assert ("to 0.01." in finding["message"], bool(finding["advice"])) == (advised, advised)
+
+
+@pytest.mark.parametrize(
+    "state, status", [("running", "degrading"), ("finished", "healthy"), ("stopped", "failed")]
+)
+def test_the_guards_status_outranks_a_trend(doctor, exp, state, status):
+    write(exp, 1, make_log(decaying, steps=11_000, done=False))
+    record(exp)
+    path = exp / "stability" / "status.json"
+    path.write_text(json.dumps({"version": 1, "state": state, "step": 11_000, "verdict": "why"}))
+    assert doctor(exp)["status"] == status
+    os.utime(path, (1e9, 1e9))  # left by an earlier run
+    assert doctor(exp)["status"] == "degrading"
+
+
+def test_a_verdict_does_not_excuse_a_model_that_learnt_nothing(doctor):
+    said = {10_999: "Stability guard: verdict at step 11000: The final weights are sound."}
+    options = {"steps": 11_000, "after": said, "done": False}
+    assert doctor(make_log(decaying, **options))["status"] == "healthy"
+    assert doctor(make_log(valid=lambda step: 3 + step / 9000, **options))["status"] == "failed"
+
+
 def test_newer_incidents_are_refused(exp, capsys):
     record(exp, {"kind": "skip", "step": 1, "version": 2})
     assert main(["doctor", str(exp)]) == 2

@@ -10,7 +10,7 @@ from ...lr.backoff import next_base_lr
 from .checkpoints import Checkpoint
 from .crashes import CHECK_DATA
 from .findings import Finding
-from .incidents import Abort
+from .guard_verdict import Abort
 from .timeline import Timeline, checkpoint_epoch, checkpoint_step
 
 _RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged", "no_gain"}
@@ -48,12 +48,12 @@ def _rate_is_innocent(timeline: Timeline) -> bool:
     return bool(timeline.last.without_k2) or rate <= _TINY_RATE
 
 
-def resume_setting(checkpoint: Checkpoint) -> tuple[str, int]:
-    """The parameter, and its value, with which icefall's scripts go on from this checkpoint."""
-    step = checkpoint_step(checkpoint.path)
+def resume_settings(checkpoint: Checkpoint) -> dict[str, float]:
+    """How icefall's scripts go on from this checkpoint. They cannot from one of another name."""
+    step, epoch = checkpoint_step(checkpoint.path), checkpoint_epoch(checkpoint.path)
     if step is not None:
-        return "start_batch", step
-    return "start_epoch", (checkpoint_epoch(checkpoint.path) or 0) + 1
+        return {"start_batch": step}
+    return {} if epoch is None else {"start_epoch": epoch + 1}
 
 
 def changed_settings(

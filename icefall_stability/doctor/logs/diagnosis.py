@@ -6,14 +6,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .advice import as_flags, changed_settings, explain_collapse, resume_setting
+from .advice import as_flags, changed_settings, explain_collapse, resume_settings
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
 from .crashes import VAGUE, crash_finding
 from .decay import find_decay
 from .empty_epochs import empty_epochs, find_empty_epochs
-from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, Finding
+from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, WARNING, Finding
 from .grad_scale import find_small_scale
-from .incidents import find_in_incidents, read_abort
+from .guard_verdict import read_abort
+from .incidents import find_in_incidents
 from .inputs import Run
 from .non_finite import find_late_nan, find_non_finite
 from .restarts import find_at_restarts
@@ -44,7 +45,7 @@ class Diagnosis:
         return {
             "version": JSON_VERSION,
             "status": self.status,
-            "finished": timeline.last.finished,
+            "finished": timeline.last.finished or bool(timeline.last.verdict),
             "onset": _place(self.onset),
             "last_batch": _place(timeline.points[-1] if timeline.points else None),
             "last_good_checkpoint": self.checkpoint and self.checkpoint.path,
@@ -85,25 +86,23 @@ def diagnose(run: Run) -> Diagnosis:
         findings.append(late)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     status = _status(timeline, findings)
-    until = finite_until = onset.step if onset else math.inf
-    if onset and any(f.kind == "dead_model" and f.onset is onset for f in findings):
-        finite_until += timeline.last.interval  # it died at a stroke, before the next line
     known = {*timeline.last.params, *(key for c in checkpoints for key in c.params)}
-    resumable = [c for c in checkpoints if resume_setting(c)[0] in known]
-    checkpoint = last_good(resumable, until, finite_until) or last_good(
-        checkpoints, until, finite_until
-    )
-    abort = read_abort(timeline)
-    if abort:
+    if abort := read_abort(timeline):
         findings[0] = replace(findings[0], advice=abort.advice or findings[0].advice)
         checkpoint = _named(abort.checkpoint, checkpoints) if abort.checkpoint else None
+    else:
+        until = finite_until = onset.step if onset else math.inf
+        if onset and any(f.kind == "dead_model" and f.onset is onset for f in findings):
+            finite_until += timeline.last.interval  # it died at a stroke, before the next line
+        resumable = [c for c in checkpoints if known & resume_settings(c).keys()]
+        checkpoint = last_good(resumable, until, finite_until)
+        checkpoint = checkpoint or last_good(checkpoints, until, finite_until)
 
     settings: dict[str, float] = {}
     if status in (FAILED, DEGRADING):
         kinds = {f.kind for f in findings if f.severity in (FAILED, DEGRADING)}
-        if checkpoint:
-            settings.update([resume_setting(checkpoint)])
         unsaved_onset = onset.step if onset and not checkpoint else 0
+        settings = resume_settings(checkpoint) if checkpoint else {}
         settings.update(changed_settings(timeline, kinds, abort, unsaved_onset))
     elif status == "unknown":
         message = "There are too few batch lines to judge by. The run may still be starting."
@@ -117,17 +116,22 @@ def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
     return next(same, Checkpoint(path, 0))
 
 
+def _model_findings(timeline: Timeline) -> list[Finding]:
+    now, last = timeline.since_rollback, timeline.last
+    dead = find_non_finite(now, guarded=bool(timeline.incidents or last.verdict))
+    trends = list(filter(None, (find_small_scale(now), dead, find_decay(now))))
+    if last.verdict:  # the audit has ruled these out; whether the model has learnt, it cannot say
+        trends = [replace(finding, severity=WARNING) for finding in trends]
+    found = list(filter(None, (*trends, find_no_gain(timeline))))
+    if len(timeline.launches) > 1 and not (last.points or last.finished):
+        # A start that has not logged a batch yet may have gone back to any checkpoint.
+        found = [replace(finding, severity=NOTE) for finding in found]
+    return list(filter(None, (*found, find_empty_epochs(last))))
+
+
 def _findings(timeline: Timeline) -> list[Finding]:
     now = timeline.since_rollback
-    # A start that has not logged a batch yet may have gone back to any checkpoint.
-    restarting = len(timeline.launches) > 1 and not timeline.last.points
-    crash = crash_finding(timeline.last.errors)
-    scale = find_small_scale(now)
-    dead = find_non_finite(now, guarded=bool(timeline.incidents))
-    learning = find_no_gain(timeline), find_decay(now), find_empty_epochs(timeline.last)
-    model = list(filter(None, (scale, dead, *learning)))
-    if restarting and not timeline.last.finished:
-        model = [f if f.kind == "empty_epoch" else replace(f, severity=NOTE) for f in model]
+    crash, model = crash_finding(timeline.last.errors), _model_findings(timeline)
     gravest = next((f for f in model if f.severity == FAILED), None)
     if crash and gravest and crash.kind in (gravest.kind, "crash"):
         crash = None  # the same thing, said with less
@@ -145,6 +149,10 @@ def _findings(timeline: Timeline) -> list[Finding]:
         findings.append(spikes)
     findings += find_at_restarts(timeline)
     findings += find_in_incidents(timeline)
+    if verdict := timeline.last.verdict:
+        findings.append(
+            Finding("verdict", NOTE, "The guard passed the final weights.", "", (verdict,))
+        )
     if caught := crash_finding(timeline.last.survived):
         message = "An error was logged, but training went on or had already finished."
         findings.append(Finding("survived_error", NOTE, message, "", caught.evidence))
@@ -157,4 +165,4 @@ def _status(timeline: Timeline, findings: list[Finding]) -> str:
     last = timeline.last
     finite = sum(math.isfinite(p.loss or 0.0) for p in timeline.points)
     enough = finite >= (1 if last.finished else 2) and (last.points or last.finished)
-    return "healthy" if enough else "unknown"
+    return "healthy" if enough or last.verdict else "unknown"

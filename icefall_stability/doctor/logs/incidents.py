@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...err import InputError, check_version
+from ...events import INCIDENTS_VERSION, Pardoned, Quarantined
 from ..nesting import parse_json
 from ..terminal import count
 from .crashes import CHECK_DATA
@@ -18,13 +18,16 @@ from .records import log_lines
 from .series import LogLine, Reading
 from .timeline import Timeline
 
-_NEWEST_VERSION = 1
 _MOST_INCIDENTS = 20_000
 _OTHERS = {
     "skip": "skipped step",
     "spike": "skipped spike",
     "out_of_memory": "batch split for memory",
     "precision": "fp16 overflow",
+    "precision_change": "change of precision",
+    "retry": "fault that passed on a retry",
+    "suspect": "audit that raised suspicion",
+    "make_up": "epoch lengthened to make up lost steps",
     "snapshot_failed": "failed snapshot",
     "bad_validation_cut": "bad dev cut",
 }
@@ -43,7 +46,7 @@ def read_incidents(path: Path) -> list[Reading]:
             raise
         except (ValueError, OverflowError, KeyError, TypeError):
             continue
-        check_version(version, _NEWEST_VERSION, f"{path}:{number}")
+        check_version(version, INCIDENTS_VERSION, f"{path}:{number}")
         incidents.append(Reading(step, incident, LogLine(str(path), number, said[:500])))
     return list(incidents)
 
@@ -65,55 +68,16 @@ def add_incidents(timeline: Timeline, recorded: list[Reading]) -> None:
             if index:
                 timeline.incidents.append(event._replace(step=timeline.points[index - 1].step))
 
-    if recorded and recorded[-1].value["kind"] == "abort":
-        began = timeline.last.first_line
-        if began is None or (began.time or "") <= str(recorded[-1].value["time"]):
-            timeline.last.errors.setdefault("aborted", recorded[-1].line)
-
-
-class Abort(NamedTuple):
-    """The guard's own account of why it stopped, which is better than any from the log."""
-
-    advice: str
-    checkpoint: str | None
-    rate: float | None
-
-
-def read_abort(timeline: Timeline) -> Abort | None:
-    aborts = [event.value for event in timeline.incidents if event.value["kind"] == "abort"]
-    if not aborts or "aborted" not in timeline.last.errors:
-        return None
-    account, whole, way_on = str(aborts[-1]["message"]).partition("Last good checkpoint: ")
-    if not whole:
-        return None
-    checkpoint = re.match(r".*checkpoint-\d+\.pt", way_on)
-    rate = re.search(r"^To go on: .*-lr (\d+\.?\d*(?:e-\d+)?)$", way_on, re.MULTILINE)
-    said = [line for line in account.splitlines()[1:] if line[:1].strip()]
-    return Abort(
-        " ".join(line.removesuffix(" The latest:").rstrip(".") + "." for line in said),
-        checkpoint[0] if checkpoint else None,
-        float(rate[1]) if rate else None,
-    )
-
 
 def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
     by_kind: dict[str, list[Reading]] = defaultdict(list)
     for event in timeline.incidents:
         by_kind[event.value["kind"]].append(event)
 
-    if rollbacks := by_kind["rollback"]:
-        first, last = rollbacks[0].value, rollbacks[-1].value
-        message = f"The guard made {count(len(rollbacks), 'rollback')}"
-        advice = ""
-        if first.get("base_lr_before") and last.get("base_lr"):
-            message += (
-                f" and lowered base_lr from {first['base_lr_before']:g} to {last['base_lr']:g}"
-            )
-            if not timeline.last.errors:
-                advice = f"Begin the next run like this one at a rate of {last['base_lr']:g}."
-        yield Finding("rollback", WARNING, message + ".", advice, (rollbacks[-1].line,))
+    if remedies := [e for e in timeline.incidents if e.value["kind"] in ("rollback", "rate_cut")]:
+        yield _remedies(remedies, len(by_kind["rollback"]), bool(timeline.last.errors))
 
-    if quarantines := by_kind["quarantine"]:
+    if quarantines := by_kind[Quarantined.kind]:
         cuts = _still_quarantined(timeline.incidents)
         if cuts:
             named = ", ".join(cuts[:3]) + (", ..." if len(cuts) > 3 else "")
@@ -125,6 +89,11 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
 
     for event in by_kind["drift"][-1:]:
         yield Finding("drift", WARNING, "The guard warned of a slow rise.", "", (event.line,))
+    for event in by_kind["device"][-1:]:
+        message = "The guard saw sound weights fail on a batch that they had passed before."
+        yield Finding(
+            "device", WARNING, message, "If it recurs, use another GPU or host.", (event.line,)
+        )
     for event in by_kind["resume"][-1:]:
         yield Finding("resume", NOTE, f"At a restart: {event.value['message']}")
 
@@ -134,12 +103,24 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
         yield Finding("incidents", NOTE, f"The guard also recorded: {', '.join(told)}.")
 
 
+def _remedies(events: list[Reading], rollbacks: int, crashed: bool) -> Finding:
+    done = [f"made {count(rollbacks, 'rollback')}"] if rollbacks else []
+    before, after = events[0].value.get("base_lr_before"), events[-1].value.get("base_lr")
+    advice = ""
+    if before and after and after < before:
+        done.append(f"lowered base_lr from {before:g} to {after:g}")
+        advice = "" if crashed else f"Begin the next run like this one at a rate of {after:g}."
+    message = f"The guard {' and '.join(done) or 'lowered the rate'}."
+    kind = "rollback" if rollbacks else "rate_cut"
+    return Finding(kind, WARNING, message, advice, (events[-1].line,))
+
+
 def _still_quarantined(incidents: list[Reading]) -> list[str]:
     cuts: dict[str, Any] = {}
     for event in incidents:
         for cut in event.value.get("cuts") or ():
-            if event.value["kind"] == "quarantine":
+            if event.value["kind"] == Quarantined.kind:
                 cuts[str(cut)] = None
-            elif event.value["kind"] == "pardon":
+            elif event.value["kind"] == Pardoned.kind:
                 cuts.pop(str(cut), None)
     return list(cuts)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...err import InputError
 from .checkpoints import checkpoint_files
+from .guard_verdict import add_verdict
 from .incidents import add_incidents, read_incidents
 from .log_reader import LogReader
 from .series import RankLog
@@ -29,7 +30,7 @@ def read_run(paths: Sequence[str]) -> Run:
     """Read paths that all belong to one run."""
     logs: list[str] = []
     checkpoints: list[Path] = []
-    incidents = []
+    incidents, status = [], None
     for path in dict.fromkeys(paths):
         if path == "-" and sys.stdin.isatty():
             raise InputError("standard input is a terminal: pipe a log in, or name one.")
@@ -39,6 +40,8 @@ def read_run(paths: Sequence[str]) -> Run:
             checkpoints += checkpoint_files(folder)
             if (record := folder / "stability" / "incidents.jsonl").is_file():
                 incidents += read_incidents(record)
+            if (file := folder / "stability" / "status.json").is_file():
+                status = file
         elif path.endswith(".pt"):
             raise InputError(f"{path} is a checkpoint: name the exp dir that holds it.")
         else:
@@ -47,13 +50,14 @@ def read_run(paths: Sequence[str]) -> Run:
     reader = LogReader()
     for log in logs:
         reader.read(log)
-    if not (reader.recognised or checkpoints or incidents):
+    if not (reader.recognised or checkpoints or incidents or status):
         raise InputError(
             f"found no icefall training log in {', '.join(paths)}. Name an exp dir, one of its"
             " log/log-train-* files, or a capture of the console; logs of decoding do not count."
         )
     timeline = build_timeline(reader.starts or [RankLog()])
     add_incidents(timeline, incidents)
+    add_verdict(timeline.last, incidents, status)
     return Run(timeline, logs, checkpoints, reader.thinned)
 
 

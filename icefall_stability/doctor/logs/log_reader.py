@@ -91,10 +91,13 @@ class LogReader:
             start.interval = int(start.params.get("log_interval", 0)) or start.interval
         elif message.startswith("Done!"):
             start.finished = True
-            self._went_on(start)
+            if "aborted" not in start.errors:  # a script may catch TrainingAborted
+                self._went_on(start)
         elif incident := messages.parse_incident(message):
             self._add(start, start.incidents, incident, line)
-            if incident["kind"] == "abort":
+            if incident["kind"] == "verdict":
+                start.verdict = line._replace(text=record.lines[0][:_QUOTED])
+            elif incident["kind"] == "abort":
                 incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
                 start.errors.setdefault("aborted", line._replace(text=record.lines[0][:_QUOTED]))
         elif found := _SAVE.match(message):
@@ -179,7 +182,7 @@ class LogReader:
         self._trained = True
         self._kept += 1
         self._add(start, start.norms, batch.norm, line)
-        start.nan_activations = None
+        start.nan_activations = start.verdict = None
         self._went_on(start)
 
     def _thin(self) -> None:

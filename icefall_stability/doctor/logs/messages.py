@@ -26,7 +26,8 @@ _NORM = re.compile(rf"grad_norm:\s*{_NUMBER}")
 _QUARTILES = re.compile(r"grad-norm\s*quartiles\s*(?:\d\.\d+e[-+]\d\d\s*){2}(\d\.\d+e[-+]\d\d)")
 _SMALL_SCALE = re.compile(rf"Grad\s*scale\s*is\s*small:\s*{_NUMBER}")
 _INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*")
-_ROLLBACK = re.compile(rf"Back\s*to\s*step\s*(\d+),\s*base_lr\s*{_NUMBER}\s*->\s*{_NUMBER},")
+_BACK_TO = re.compile(r"Back\s*to\s*step\s*(\d+),")
+_RATES = re.compile(rf"base_lr\s*{_NUMBER}\s*->\s*{_NUMBER}(?:,|\.(?!\d))")
 _PARAM = re.compile(r"""["'](\w+)["']:\s*(?:(\d{1,12}\.?\d*(?:e-\d+)?)|([^\s,}]+))""")
 _UNSET = ("None", "null", "False", "false", "''", '""')
 
@@ -125,8 +126,10 @@ def parse_incident(message: str) -> dict[str, Any] | None:
     if not head:
         return None
     incident = {"kind": head[1], "step": int(head[2]), "message": message[head.end() :][:500]}
-    if back := _ROLLBACK.search(message):
-        incident.update(to_step=int(back[1]), base_lr_before=float(back[2]), base_lr=float(back[3]))
+    if back := _BACK_TO.search(message):
+        incident["to_step"] = int(back[1])
+    if rates := _RATES.search(message):
+        incident.update(base_lr_before=float(rates[1]), base_lr=float(rates[2]))
     return incident
 
 

@@ -19,14 +19,14 @@ _RATE_RISE, _RATE_FALL, _LOSS_RISE = 1.15, 0.6, 1.25
 def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
     """The latest finding of each kind."""
     found = {}
-    rollbacks = [e.step for e in timeline.incidents if e.value["kind"] == "rollback"]
+    remedies = [e.step for e in timeline.incidents if e.value["kind"] in ("rollback", "rate_cut")]
     for resume in timeline.resumes:
         before = timeline.points[max(0, resume.first - 5) : resume.first]
         after = timeline.points[resume.first : resume.first + 3]
-        if not any(before[0].step <= step <= after[-1].step for step in rollbacks):
+        if not any(before[0].step <= step <= after[-1].step for step in remedies):
             for finding in (_rate(resume, before, after[0]), _loss(before, after)):
                 # A rate that the guard has backed off rightly wins over a higher flag.
-                if finding and not (rollbacks and finding.kind == "rate_ignored_on_resume"):
+                if finding and not (remedies and finding.kind == "rate_ignored_on_resume"):
                     found[finding.kind] = finding
     yield from found.values()
 

@@ -104,6 +104,8 @@ class RankLog(Series):
     announced: bool = False
     """Whether "Training started" was seen; a few lines may come before it."""
     finished: bool = False
+    verdict: LogLine | None = None
+    """The guard's word that the final weights are sound, if no training followed."""
     interval: int = 50
     """Batches between two lines."""
     global_batch: float | None = None

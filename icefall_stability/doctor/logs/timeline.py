@@ -108,6 +108,7 @@ def _merge(ranks: list[RankLog]) -> RankLog:
         outlived = not other.points and bool(lead.points) and other.rank is None
         for kind, line in other.errors.items():
             (lead.survived if outlived else lead.errors).setdefault(kind, line)
+        lead.verdict = lead.verdict or other.verdict
         lead.without_k2 = lead.without_k2 or other.without_k2
         lead.params = {**other.params, **lead.params}
         lead.small_scales = lead.small_scales or other.small_scales

@@ -41,7 +41,8 @@ def find_no_gain(timeline: Timeline) -> Finding | None:
         return None
     best = min(values, key=lambda v: v.value)
     onset = next((p for p in timeline.points if p.step >= best.step), timeline.points[-1])
-    settled = timeline.last.finished or (len(values) > 2 and _above(values[-2], first))
+    ended = timeline.last.finished or timeline.last.verdict
+    settled = ended or (len(values) > 2 and _above(values[-2], first))
     advice = f"Lower the rate. If it learns at no rate, check the tokens. {CHECK_DATA}."
     severity = FAILED if settled else WARNING  # one reading in mid-run may yet pass
     return Finding("no_gain", severity, message, advice, (first.line, last.line), onset)
