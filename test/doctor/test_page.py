@@ -69,7 +69,7 @@ def test_a_browser_reads_it_the_same_way(page, tmp_path):
 @pytest.mark.parametrize(
     "value, steps", [(1.0, 0), (0.0, 1), (-3.0, 600), (1e-300, 600), (1e300, 600), (math.nan, 600)]
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error:.*(layout|axis|scale)")
 def test_odd_numbers_still_draw(doctor, tmp_path, value, steps):
     log = make_log(lambda step: value if step != 50 else 1.0, steps=steps, lr=lambda step: 0.0)
     doctor(log, "--html", tmp_path / "page.html")

@@ -23,14 +23,18 @@ _AT_ONCE_STEPS, _TINY_RATE = 300, 5e-4
 
 def explain_collapse(finding: Finding, timeline: Timeline) -> Finding:
     """A collapse of the scale for which the rate is not to blame gets other advice."""
-    if finding.kind != "scale_collapse" or not _rate_is_innocent(timeline):
+    if finding.kind != "scale_collapse":
         return finding
+    innocent = _rate_is_innocent(timeline)
     if warning := timeline.last.without_k2:
         advice = (
             "k2 could not be imported, and without it Zipformer's Swoosh activations overflow in"
             " fp16. Install k2, or train in fp32."
         )
+        advice += "" if innocent else f" {finding.advice}"
         return replace(finding, advice=advice, evidence=(warning, *finding.evidence))
+    if not innocent:
+        return finding
     advice = (
         "It collapsed at once, at a tiny rate, so the rate is not the cause. Check that k2 is"
         " installed and that the features match the pretrained model, or train in fp32."
