@@ -124,6 +124,15 @@ def test_a_broken_line_is_reported_by_file_and_number(tmp_path, capsys, line):
     assert f"{path}:7: " in out and "40 cuts" in out and "1 error, 0 warnings" in out
 
 
+@pytest.mark.parametrize(
+    "head, noted", [("", False), ("\ufeff", True), ("\n", True), ("#\n", False)]
+)
+def test_a_note_on_what_only_lhotse_refuses(tmp_path, capsys, head, noted):
+    (tmp_path / "cuts.jsonl").write_bytes((head + jsonl(make_corpus())).encode())
+    main(["check-data", str(tmp_path / "cuts.jsonl")])
+    assert ("lhotse will refuse" in capsys.readouterr().err) == noted
+
+
 def test_a_truncated_gzip_keeps_what_came_before(check_data, tmp_path):
     (tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress(jsonl(make_corpus()).encode())[:-200])
     report = check_data(tmp_path / "cuts.jsonl.gz")

@@ -69,8 +69,10 @@ def build_cut(fields: dict[str, Any]) -> Any:
 def _refusal(cut: Any, with_text: bool) -> Fault | None:
     """Why lhotse's dataset would refuse the cut unread. Raises lhotse's error for other reasons."""
     for whose, span in [("its", cut), *(("its supervision's", s) for s in cut.supervisions)]:
-        if not 0 < span.duration < math.inf:
-            return Fault("bad_duration", ERROR, f"{whose} duration is {span.duration}")
+        if not (isinstance(span.duration, (int, float)) and 0 < span.duration < math.inf):
+            return Fault("bad_duration", ERROR, f"{whose} duration is {span.duration!r:.50}")
+        if not isinstance(span.start, (int, float)):
+            return Fault("invalid_cut", ERROR, f"{whose} start is {span.start!r:.50}")
     if not (cut.has_features or cut.has_recording):
         return Fault("no_data", ERROR, "it has neither features nor a recording")
     check: Any = validate_for_asr if with_text else validate

@@ -87,7 +87,7 @@ class Manifest:
 
         try:
             with open_best(self.path) as file:
-                return file.read(1) in "{[ " and not self.has_blank_lines
+                return file.read(1) != "\ufeff" and not self.has_blank_lines
         except (OSError, EOFError, ValueError):
             return False
 
