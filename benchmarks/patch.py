@@ -16,8 +16,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from icefall_stability.patch.neighbours import imported_names, links_to, neighbours
-from icefall_stability.patch.source import Patched, patch_source
+from icefall_stability.patch.neighbours import (
+    guard_parameters,
+    imported_names,
+    links_to,
+    neighbours,
+)
+from icefall_stability.patch.source import LEVELS, Patched, patch_source
 from icefall_stability.patch.syntax import Refusal
 
 BLOCK, SCALER, SAMPLER, PLAIN = GROUPS = (
@@ -57,18 +62,23 @@ def group_of(code: str) -> str | None:
 
 
 def survey(root: Path) -> list[Row]:
-    rows = []
-    for path in sorted((root / "egs").rglob("*.py")):
+    rows, edited = [], {}
+    # A finetune.py may import its validation from the train.py beside it.
+    for path in sorted(
+        (root / "egs").rglob("*.py"), key=lambda p: (p.parent, p.stem != "train", p)
+    ):
         code = "" if path.is_symlink() else path.read_text(encoding="utf-8")
         group = group_of(code)
         if not group:
             continue
         start, homes = time.process_time(), [path.resolve(), *links_to(path.resolve(), path)]
         try:
-            exported = imported_names(homes, neighbours(homes))
-            after, refusal = patch_source(code, exported=exported), ""
+            others = {p: edited.get(p, other) for p, other in neighbours(homes).items()}
+            exported = imported_names(homes, others)
+            after, refusal = patch_source(code, LEVELS, exported, guard_parameters(others)), ""
         except Refusal as reason:
             after, refusal = Patched(code, code.encode(), {}), str(reason)
+        edited[path.resolve()] = after.code
         name = str(path.relative_to(root / "egs"))
         rows.append(Row(name, group, code, after, refusal, time.process_time() - start))
     return rows

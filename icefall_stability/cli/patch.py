@@ -18,7 +18,8 @@ import sys
 from pathlib import Path
 
 from ..err import InputError
-from ..patch.report import patch_file
+from ..patch.neighbours import in_import_order
+from ..patch.report import patch_file, untouched_note
 from ..patch.source import LEVELS
 
 
@@ -45,13 +46,18 @@ def run(args: argparse.Namespace) -> int:
     for given in args.scripts:
         for path in _scripts(given):
             files.setdefault(path.resolve(), path)
-    failed = False
-    for path in files.values():
-        report = patch_file(path, args.levels, write=not args.diff, together_with=files)
-        # With --diff, standard output is the diff alone, so that it can be piped.
-        print(report, file=sys.stderr if args.diff or report.failed else sys.stdout, flush=True)
+    # With --diff, standard output is the diff alone, so that it can be piped.
+    out = sys.stderr if args.diff else sys.stdout
+    edited, failed = dict.fromkeys(files, ""), False
+    for path in in_import_order(files.values()):
+        report = patch_file(path, args.levels, write=not args.diff, together_with=edited)
+        edited[path.resolve()] = report.code
+        print(report, file=sys.stderr if report.failed else out, flush=True)
         _print_bytes(report.diff)
         failed |= report.failed
+    for folder in filter(Path.is_dir, args.scripts):
+        if note := untouched_note(folder, files):
+            print(note, file=out)
     return int(failed)
 
 
@@ -76,7 +82,10 @@ def _scripts(path: Path) -> list[Path]:
     if path.is_dir():
         found = [*path.glob("train.py"), *sorted(path.glob("*datamodule.py"))]
         if not found:
-            raise InputError(f"{path} has no train.py or asr_datamodule.py; name the scripts.")
+            hint = untouched_note(path, ())
+            raise InputError(
+                f"{path} has no train.py or data module; name the scripts.\n{hint}".strip()
+            )
         return [script for path in found for script in _scripts(path)]
     if not path.is_file():
         what = "is a symlink that leads nowhere" if path.is_symlink() else "is not a file"

@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import ast
-import re
-from functools import partial
 from typing import Any
 
 import libcst as cst
 
 from .guard_setup import GuardSetup, pass_down
-from .helpers_level import READS_SCALE
+from .guarded_loop import complete_loop, find_guarded_loop
 from .imports import package_names
 from .level_edit import LevelEdit
-from .loss_fn import loader_of, loss_function
-from .running_totals import protect_divisions, trackers
+from .loss_fn import loss_function
+from .loss_reduction import is_mean, is_sum
+from .plain_form import backward_passes, make_plain
+from .running_totals import summed_infos
 from .script import Script
 from .syntax import (
     BLANK,
+    OutOfReach,
     Refusal,
+    assignment_code,
     blank_lines,
     callee,
     calls,
     find,
-    names,
-    parameters,
     quote,
+    spelled,
     statement,
     text,
     unused_name,
     uses,
 )
-from .training_step import TrainingStep, backward_passes, read_step
+from .training_step import Gate, TrainingStep, read_step
 from .validation import guard_validation
-
-_IN_AN_EMPTY_BATCH = ("inputs", "supervisions", "text", "cut", "num_frames", "start_frame")
-_AVERAGES = re.compile(r"reduction='mean'|loss\w*\.mean\(\)|\bloss (/=|= loss /)")
 
 BY_HAND = """\
 Once the optimizer, the scheduler and the scaler are loaded:
@@ -47,35 +45,53 @@ In the loop, in place of autocast, backward(), the steps and zero_grad():
         params.batch_idx_train += 1
         step = guard.step(batch, lambda model, batch: compute_loss(...))
         loss_info = step.info or MetricsTracker()
-Accumulation and clipping are GuardConfig(accumulate=N, clip_norm=X).
-A guard has one loss and one optimizer: it does not fit a GAN or DeepSpeed."""
+Accumulation and clipping are GuardConfig(accumulate=N, clip_norm=X)."""
 
 
 def add_guard(edit: LevelEdit) -> None:
-    """Guard the training step, then the validation and the start-up scan."""
+    """Guard the step, unless that is done, and then whatever around it is not guarded yet."""
+    edit.present = "Guard" in package_names(edit.script)
+    if not edit.present and backward_passes(edit.script):
+        _guard_step(edit)
+        edit.commit()
+    if loop := find_guarded_loop(edit.script):
+        complete_loop(edit)
+        guard_validation(edit, {loop.function.name, loop.setup.name}, loop.guard, loop.optional)
+
+
+def _guard_step(edit: LevelEdit) -> None:
+    if any(callee(node) == "Noam" for node in edit.script.nodes):
+        raise OutOfReach("its Noam optimizer sets the rate itself, so the guard cannot lower it")
+    edit.record("guard.step does the backward pass and the update; checkpoints hold its state")
+    make_plain(edit)
     script = edit.script
-    edit.present = "Guard" in package_names(script)
-    passes = backward_passes(script)
-    if edit.present or not passes:
-        return
-    step = read_step(script, passes)
+    step = read_step(script)
     setup = GuardSetup(edit, step)
     guard = unused_name("guard", script.tree)
     amp_dtype = _amp_dtype(script, step, setup)
     setup.build(edit, guard, amp_dtype)
     if setup.calls:
-        pass_down(script, step.function, setup.calls, guard)
+        pass_down(script, step.function, setup.calls, guard, optional=bool(step.guarded_if))
     _replace_step(script, step, guard, keep_context=not amp_dtype)
-    edit.record("guard.step does the backward pass and the update; checkpoints hold its state")
+    if step.gate:
+        edit.record("gradients accumulate, and update at the same batches as before")
+    if step.discards:
+        edit.note(
+            "The batches left over at an epoch's end count towards the next update; the script"
+            " dropped them, which the guard cannot do."
+        )
     if step.clip_norm is not None:
-        edit.record(f"the guard clips at {text(step.clip_norm)}, as the script did")
-    _wrap_loader(edit, step, guard)
-    _decorate_scan(edit, setup)
-    _check_loss(edit, step)
-    edit.commit()
-    _survive_rejection(edit.script, step)
-    edit.commit()
-    guard_validation(edit, {step.function.name, setup.function.name}, guard)
+        edit.record(f"the guard clips at {spelled(step.clip_norm)}, as the script did")
+    if "['supervisions']" not in text(script.tree):
+        edit.note(
+            "To name a bad cut, the guard needs the cuts in the batch. If the recipe has"
+            " --return-cuts, set it to True."
+        )
+    if not (is_mean(script, step.forward) or is_sum(script, step.forward)):
+        edit.note(
+            "The loss is taken for a sum over the utterances. If it is a mean, pass the guard"
+            ' config=GuardConfig(loss_reduction="mean").'
+        )
 
 
 def _amp_dtype(script: Script, step: TrainingStep, setup: GuardSetup) -> str:
@@ -102,133 +118,110 @@ def _amp_dtype(script: Script, step: TrainingStep, setup: GuardSetup) -> str:
             return dtype
         if find(given["enabled"], ast.IfExp) or " if " in dtype:
             return ""
-        return f"{dtype} if {setup.translate(given['enabled'])} else None"
+        enabled = setup.translate(given["enabled"])
+        if on_cuda and setup.scaler_is_enabled_by(enabled):
+            # Without a GPU both switch themselves off; the guard's autocast would not.
+            enabled = f"{setup.outer_name(step.scaler)}.is_enabled()"
+        return f"{dtype} if {enabled} else None"
     except Refusal:
         return ""
 
 
 def _replace_step(script: Script, step: TrainingStep, guard: str, keep_context: bool) -> None:
-    forward, function = step.forward, step.function
+    forward, function, gate = step.forward, step.function, step.gate
     result, loss_fn = unused_name("step", function), unused_name("loss_fn", function)
-    old = script.cst_of(forward.statement)
-    above = list(old.leading_lines) if blank_lines(old) else [BLANK, *old.leading_lines]
-    if forward.statement is not forward.assignment and not keep_context:
-        header = old.body.header.comment
-        above += [cst.EmptyLine(comment=header)] if header else []
-    new: list[Any] = [loss_function(script, forward, loss_fn, keep_context, above)]
-    for line in map(script.cst_of, step.hoisted):
-        new.append(
-            line.with_changes(leading_lines=[BLANK, *line.leading_lines[len(blank_lines(line)) :]])
-        )
+    update = unused_name("update", function)
+    new = [_definition(script, step, loss_fn, keep_context), *_before_step(script, step, update)]
 
-    taken = [node.body[0] if node is step.wrapper else node for node in step.taken_over]  # type: ignore[attr-defined]
-    comments = script.comments(taken)
-    call = statement(f"{result} = {guard}.step({forward.batch}, {loss_fn})")
+    backward, *rest = sorted(step.taken_over, key=lambda node: not calls(node, "backward"))
+    old = script.cst_of(backward)
+    above = [line for line in old.leading_lines if line.comment]
+    arguments = [forward.batch, loss_fn, *([f"update={update}"] if gate else [])]
+    call = statement(f"{result} = {guard}.step({', '.join(arguments)})")
     if step.wrapper:
-        wrapper = script.cst_of(step.wrapper)
-        comments = [line for line in wrapper.leading_lines if line.comment] + comments
-        call = wrapper.with_changes(body=wrapper.body.with_changes(body=[call]))
+        call = old.with_changes(body=old.body.with_changes(body=[call]))
+        comments = script.comments([*step.wrapper.body, *rest])
+    else:
+        comments = script.comments([backward, *rest])[len(above) :]
     new.append(call.with_changes(leading_lines=[BLANK, *comments]))
 
-    if forward.info and uses(function, forward.info, [forward.statement]):
+    if forward.info:
         new += _read_info(step, result)
     if step.norm:
         new.append(statement(f"{step.norm} = {result}.grad_norm"))
         for use in uses(function, step.norm, step.taken_over):
             if isinstance(script.parent(use), ast.Attribute):
                 raise Refusal(f"{quote(script.parent(use))} needs the norm as a tensor")
-    script.replace(forward.statement, *new)
-    for node in (*step.taken_over, *step.hoisted):
+    for node in (*forward.moved, *step.taken_over, *step.hoisted):
         script.replace(node)
+    script.replace(forward.anchor, *new)
+    if above:
+        script.replace(backward, *old.leading_lines)
+    if gate:
+        _replace_gate(script, gate, [*step.taken_over, *step.hoisted], update)
+
+
+def _definition(script: Script, step: TrainingStep, name: str, keep_context: bool) -> Any:
+    forward = step.forward
+    old = script.cst_of(forward.anchor)
+    above = list(old.leading_lines) if blank_lines(old) else [BLANK, *old.leading_lines]
+    if not keep_context and old.body.header.comment:
+        above.append(cst.EmptyLine(comment=old.body.header.comment))
+    arguments = [forward.model, forward.batch]
+    if step.counts_late:
+        arguments.append("params=type(params)(params)")
+        reason = "# The loss sees params as they are before this update is counted."
+        above.append(cst.EmptyLine(comment=cst.Comment(reason)))
+    return loss_function(script, forward, f"{name}({', '.join(arguments)})", keep_context, above)
+
+
+def _before_step(script: Script, step: TrainingStep, update: str) -> list[Any]:
+    """Whether this batch updates, and the statements that must come before the update."""
+    gate, new = step.gate, []
+    if gate:
+        both = ast.BoolOp(ast.And(), gate.conditions)
+        terms = [spelled(test) for test in gate.conditions]
+        terms = terms if " and ".join(terms) == spelled(both) else [spelled(both)]
+        new.append(statement(assignment_code(update, terms, gate.statement.col_offset)))
+    for node in step.hoisted:
+        line = script.cst_of(node)
+        line = line.with_changes(leading_lines=[c for c in line.leading_lines if c.comment])
+        if gate and node in gate.body:
+            line = statement(f"if {update}: ...").with_changes(body=cst.IndentedBlock([line]))
+        new.append(line)
+    return [
+        line.with_changes(leading_lines=[BLANK, *line.leading_lines]) for line in new[:1]
+    ] + new[1:]
+
+
+def _replace_gate(script: Script, gate: Gate, gone: list[ast.stmt], update: str) -> None:
+    """Keep what else the script does at an update, and at a batch without one."""
+    old = script.cst_of(gate.statement)
+    kept = [script.cst_of(node) for node in gate.body if node not in gone]
+    placed = {line.comment for line in script.comments([*gate.body, *gate.statement.orelse])}
+    comments = [line for line in script.comments([gate.statement]) if line.comment not in placed]
+    above = [*blank_lines(old), *comments]
+    if kept:
+        kept[0] = kept[0].with_changes(
+            leading_lines=kept[0].leading_lines[len(blank_lines(kept[0])) :]
+        )
+        new = statement(f"if {update}: ...", above)
+        new = new.with_changes(body=cst.IndentedBlock(kept), orelse=old.orelse)
+    elif old.orelse:
+        body = cst.IndentedBlock([script.cst_of(node) for node in gate.statement.orelse])
+        new = statement(f"if not {update}: ...", above).with_changes(body=body)
+    else:
+        script.replace(gate.statement, *(above if comments else []))
+        return
+    script.replace(gate.statement, new)
 
 
 def _read_info(step: TrainingStep, result: str) -> list[Any]:
     """An empty tracker stands in on a rejected step, and a rollback restarts the totals."""
     info = step.forward.info
-    sums = [s for s in find(step.loop, ast.Assign, ast.AugAssign) if info in names(s.value)]
-    totals = {
-        name: empty
-        for name, empty in trackers(step.function).items()
-        if name in names(*sums, context=ast.Store)
-    }
-    if not totals:
-        raise Refusal(f"`{info}` is not summed in a MetricsTracker, so a rejected step has none")
+    totals = summed_infos(step.function, step.loop, step.loop.body)[info]
     resets = "".join(f"    {name} = {empty}\n" for name, empty in totals.items())
     return [
         statement(f"{info} = {result}.info or {next(iter(totals.values()))}"),
         statement(f"if {result}.rolled_back:\n{resets}"),
     ]
-
-
-def _wrap_loader(edit: LevelEdit, step: TrainingStep, guard: str) -> None:
-    script, loader, batch = edit.script, loader_of(step.loop), step.forward.batch
-    rows = [
-        node
-        for node in find(step.loop, ast.Subscript)
-        if batch in names(node.value)
-        and isinstance(node.slice, ast.Constant)
-        and node.slice.value not in _IN_AN_EMPTY_BATCH
-        and not text(node).endswith(".shape[0]")
-    ]
-    if loader is None or rows:
-        why = f"{quote(rows[0])} fails on an empty batch" if rows else "it draws them by itself"
-        edit.note(
-            f"Left to do: take the batches from {guard}.batches(train_dl); not done, as {why}."
-            " Until then an unreadable cut ends the run, and a resume loses prefetched batches."
-        )
-        return
-
-    def wrap(source: Any) -> Any:
-        if isinstance(source, cst.Name):
-            return cst.parse_expression(f"{guard}.batches({source.value})")
-        return source.with_deep_changes(source.args[0], value=wrap(source.args[0].value))
-
-    script.edit(step.loop, lambda old: old.with_changes(iter=wrap(old.iter)))
-
-
-def _check_loss(edit: LevelEdit, step: TrainingStep) -> None:
-    """Say where the loss seems to differ from what the guard takes it for."""
-    definition = edit.script.function(callee(step.forward.assignment.value))
-    if definition is None:
-        return
-    code = text(definition)
-    if "batch['inputs']" not in code or "batch['supervisions']" not in code:
-        edit.note(
-            "These batches do not look like K2SpeechRecognitionDataset's. The guard skips a bad"
-            " batch of another kind whole: it cannot split it, or name a cut in it."
-        )
-    elif _AVERAGES.search(code):
-        edit.note(
-            f"Left to do, if {definition.name}() gives a mean over the utterances and not a sum:"
-            ' pass the guard config=GuardConfig(loss_reduction="mean").'
-        )
-
-
-def _decorate_scan(edit: LevelEdit, setup: GuardSetup) -> None:
-    script = edit.script
-    for scan in script.tree.body:
-        if not (isinstance(scan, ast.FunctionDef) and calls(scan, "find_pessimistic_batches")):
-            continue
-        if not calls(scan, "backward") or scan is setup.function:
-            continue
-        gives_result = any(node.value for node in find(scan, ast.Return))
-        if {"model", "optimizer"} <= set(parameters(scan)) and not gives_result:
-            code = "guarded_scan(updates=True)" if calls(scan, "step") else "guarded_scan()"
-            script.edit(scan, partial(_decorated, code=code))
-            edit.record(f"a bad cut in {scan.name}() is left for the guard to name")
-        else:
-            edit.note(f"{scan.name}() runs unguarded: a bad cut there still ends the run.")
-
-
-def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
-    mark = cst.Decorator(cst.parse_expression(code))
-    return function.with_changes(decorators=[*function.decorators, mark])
-
-
-def _survive_rejection(script: Script, step: TrainingStep) -> None:
-    """What follows the step must work when no batch has counted, and no loss was ever scaled."""
-    function = next(f for f in script.functions if f.name == step.function.name)
-    protect_divisions(script, function, step.forward.info, "batch_size")
-    for call in calls(function, "item"):
-        if read := READS_SCALE.fullmatch(text(call)):
-            script.rewrite(call, f"{read[1]}.get_scale()")

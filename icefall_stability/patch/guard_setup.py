@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 from typing import Any
 
 import libcst as cst
 
 from .level_edit import LevelEdit
+from .loss_reduction import is_mean
+from .plain_form import holds
 from .script import Script
 from .syntax import (
     BLANK,
@@ -17,12 +20,18 @@ from .syntax import (
     blank_lines,
     call_code,
     callee,
+    calls,
+    changed,
     find,
+    is_pure,
     names,
     parameters,
     quote,
+    root,
+    spelled,
     statement,
     text,
+    uses,
     variables,
     with_item,
     with_keyword,
@@ -30,11 +39,8 @@ from .syntax import (
 from .training_step import TrainingStep
 
 
-def callers(edit: LevelEdit, function: ast.FunctionDef) -> list[ast.Call]:
+def callers(script: Script, function: ast.FunctionDef) -> list[ast.Call]:
     """Every call of a function whose signature is about to change."""
-    script = edit.script
-    if function.name in edit.exported:
-        raise Refusal(f"another script imports {function.name}(), and would not pass it a guard")
     mentions = [n for n in script.nodes if isinstance(n, ast.Name) and n.id == function.name]
     found = [script.parent(name) for name in mentions]
     plain = all(getattr(call, "func", None) is name for call, name in zip(found, mentions))
@@ -46,12 +52,20 @@ def callers(edit: LevelEdit, function: ast.FunctionDef) -> list[ast.Call]:
     return found
 
 
-def pass_down(script: Script, function: ast.FunctionDef, calls: list[ast.Call], name: str) -> None:
-    """Give a function the guard as a new parameter."""
-    required = len(function.args.args) - len(function.args.defaults)
+def pass_down(
+    script: Script, function: ast.FunctionDef, sites: list[ast.Call], name: str, optional: bool
+) -> None:
+    """Give a function the guard as a new parameter.
+
+    Args:
+      optional: There may be no guard. The parameter comes last, so that no other call changes.
+    """
+    required = len(function.args.args) - (0 if optional else len(function.args.defaults))
     index = max(required, 0)
-    by_position = required >= 0 and all(len(call.args) <= index for call in calls)
+    by_position = required >= 0 and all(len(call.args) <= index for call in sites)
     new = cst.Param(cst.Name(name), cst.Annotation(cst.Name("Guard")))
+    if optional:
+        new = statement(f'def _({name}: "Guard | None" = None): ...').params.params[0]
 
     def add(old: cst.FunctionDef) -> cst.FunctionDef:
         given, opening = old.params, old.whitespace_before_params
@@ -70,12 +84,21 @@ def pass_down(script: Script, function: ast.FunctionDef, calls: list[ast.Call], 
         return old.with_changes(params=given)
 
     script.edit(function, add)
-    for call in calls:
+    for call in sites:
         script.edit(call, lambda old: with_keyword(old, name, name))
 
 
 def _has_stars(function: ast.FunctionDef) -> bool:
     return bool(function.args.vararg or function.args.kwarg or function.args.kwonlyargs)
+
+
+def epoch_loop(script: Script, inner: ast.AST) -> Any:
+    """The outermost loop around a node in its function; without one, the node's statement."""
+    chain = [inner, *script.ancestors(inner)]
+    chain = chain[: chain.index(script.enclosing(inner, ast.FunctionDef))]
+    statements = [up for up in chain if isinstance(up, ast.stmt)]
+    loops = [up for up in statements if isinstance(up, (ast.For, ast.While))]
+    return loops[-1] if loops else statements[0]
 
 
 class GuardSetup:
@@ -86,9 +109,13 @@ class GuardSetup:
         self._step = step
         self.function, self.calls = step.function, []
         self._given = {name: name for name in variables(step.function)}
+        self._settings: list[ast.stmt] = []
         inner = step.loop
         if step.optimizer in parameters(step.function):
-            self.calls = callers(edit, step.function)
+            if step.function.name in edit.exported:
+                name = step.function.name
+                raise Refusal(f"another script imports {name}(), and would not pass it a guard")
+            self.calls = callers(script, step.function)
             inner = self.calls[0]
             self.function = script.enclosing(inner, ast.FunctionDef)
             if len(self.calls) > 1 or self.function is None:
@@ -96,10 +123,7 @@ class GuardSetup:
             given = dict(zip(parameters(step.function), inner.args))
             given.update({keyword.arg or "": keyword.value for keyword in inner.keywords})
             self._given = {name: text(value) for name, value in given.items()}
-        chain = [inner, *script.ancestors(inner)]
-        chain = [up for up in chain[: chain.index(self.function)] if isinstance(up, ast.stmt)]
-        loops = [up for up in chain if isinstance(up, (ast.For, ast.While))]
-        self.start = loops[-1] if loops else chain[0]
+        self.start = epoch_loop(script, inner)
         if step.optimizer not in self._given or (
             self._given[step.optimizer] not in names(self.function, context=ast.Store)
         ):
@@ -113,19 +137,38 @@ class GuardSetup:
             raise Refusal(f"`{name}` is not one object that is made before the first epoch")
         return value
 
+    def scaler_is_enabled_by(self, condition: str) -> bool:
+        """Whether the scaler is made with ``enabled=condition``."""
+        scaler = self._given.get(self._step.scaler)
+        made = [node for node in find(self.function, ast.Assign) if assigned(node) == scaler]
+        return len(made) == 1 and f"enabled={condition}" in map(spelled, find(made[0], ast.keyword))
+
     def translate(self, expression: ast.expr) -> str:
         """An expression of the training loop, for use here."""
-        moved = copy.deepcopy(expression)
+        moved, settings = copy.deepcopy(expression), self._settings_of(expression)
         for name in find(moved, ast.Name):
-            if name.id in variables(self._step.function):
+            if name.id in variables(self._step.function) - changed(*settings):
                 name.id = self.outer_name(name.id)
         during = find(self.start, ast.Attribute)
         during += find(self._step.function, ast.Attribute) if self.calls else []
-        for read in find(moved, ast.Attribute):
+        for read in (part for node in (moved, *settings) for part in find(node, ast.Attribute)):
             for node in during:
                 if isinstance(node.ctx, ast.Store) and node.attr == read.attr:
                     raise Refusal(f"{quote(read)} changes during the run")
-        return text(moved).replace("'", '"') if '"' not in text(moved) else text(moved)
+        self._settings += [node for node in settings if node not in self._settings]
+        return spelled(moved)
+
+    def _settings_of(self, expression: ast.expr) -> list[ast.stmt]:
+        """The statements before the loop that work out its variables from ``params`` alone."""
+        function = self._step.function
+        own = names(expression) & names(function, context=ast.Store) if self.calls else set()
+        settings = [node for node in function.body if changed(node) & own]
+        for node in settings:
+            reads = (names(node) - changed(*settings)) & variables(function)
+            fixed = is_pure(node) and all(self.outer_name(name) == name for name in reads)
+            if not fixed or changed(node) & variables(self.function) or holds([node], expression):
+                raise Refusal(f"{quote(node)} cannot be worked out before the first epoch")
+        return settings
 
     def build(self, edit: LevelEdit, name: str, amp_dtype: str) -> None:
         """Insert ``guard = Guard(...)`` and ``guard.resume(...)`` before the epochs."""
@@ -144,40 +187,78 @@ class GuardSetup:
             arguments.append(f"model_avg={self.outer_name('model_avg')}")
         if amp_dtype:
             arguments.append(f"amp_dtype={amp_dtype}")
-        if step.clip_norm is not None:
-            arguments.append(f"config=GuardConfig(clip_norm={self.translate(step.clip_norm)})")
-        code = call_code(f"{name} = Guard", arguments, self.start.col_offset)
-        new = [statement(code, blank_lines(script.cst_of(self.start)) or [BLANK])]
-        checkpoint = self._checkpoint()
-        if checkpoint:
-            new.append(statement(f"{name}.resume({checkpoint})"))
-        elif "load_checkpoint" in script.code or "torch.load" in script.code:
-            edit.note(
-                f"Left to do: after building the guard, call {name}.resume(checkpoint) with the"
-                " dict that the run resumes from, or a restart forgets quarantine and back-off."
+        if step.steps_scheduler_itself:
+            raise Refusal(
+                "it steps its scheduler in a way of its own, which the guard cannot follow"
             )
-        script.insert_before(self.start, *new)
+        config = []
+        if step.clip_norm is not None:
+            config.append(f"clip_norm={self.translate(step.clip_norm)}")
+        if is_mean(script, step.forward):
+            config.append('loss_reduction="mean"')
+            edit.record("the guard is told that the loss is a mean")
+        column = self.start.col_offset + (4 if step.guarded_if else 0)
+        if config:
+            code = call_code("config=GuardConfig", config, column + 5)
+            arguments.append(code.replace("\n", "\n    "))
+        new = [statement(call_code(f"{name} = Guard", arguments, column))]
+        new += self._resume(edit, name)
+        if step.guarded_if:
+            chosen = statement(f"if {self.translate(step.guarded_if)}: ...")
+            new = [statement(f"{name} = None"), chosen.with_changes(body=cst.IndentedBlock(new))]
+        settings = sorted(self._settings, key=lambda node: node.lineno)
+        new = [script.cst_of(node).deep_clone() for node in settings] + new
+        above = blank_lines(script.cst_of(self.start)) or [BLANK]
+        script.insert_before(self.start, new[0].with_changes(leading_lines=above), *new[1:])
+        if amp_dtype:
+            self._drop_unused(settings)
+
+    def _drop_unused(self, settings: list[ast.stmt]) -> None:
+        """In the training function, what only its autocast read is no longer needed."""
+        function, script = self._step.function, self._script
+        hidden = [*settings, *getattr(self._step.forward.anchor, "items", ())]
+        unused = {name for name in changed(*settings) if not uses(function, name, hidden)}
+        never_read = "|".join(unused - names(*settings, context=ast.Load))
+        for node in settings:
+            if unused == changed(*settings):
+                script.replace(node, *script.comments([node]))
+            elif never_read:
+                for old in find(node, ast.Assign):
+                    code = ast.get_source_segment(script.code, old) or text(old)
+                    script.rewrite(old, re.sub(rf"^([\w, ]*?)\b({never_read})\b", r"\1_", code))
 
     def _check_schedule(self) -> None:
         """A rate that is set behind the guard's back would undo its back-off."""
         step = self._step
-        for node in find(self.function, ast.Assign):
-            if assigned(node) == self._given[step.optimizer] and callee(node.value) == "Noam":
-                raise Refusal(
-                    "its Noam optimizer sets the rate itself, so the guard cannot lower it"
-                )
         for call in find(self.start, ast.Call) + find(step.function, ast.Call):
             schedules = callee(call) in ("step", "step_epoch") and "sched" in text(call.func)
             if schedules and not step.scheduler:
                 raise Refusal(f"{quote(call)} is outside the step, so a rollback would miss it")
 
-    def _checkpoint(self) -> str:
-        """The variable with the checkpoint that the run resumes from, if it is surely set."""
-        earlier: list[Any] = [s for s in self.function.body if s.end_lineno < self.start.lineno]  # type: ignore[operator]
-        loads = [a for s in earlier for a in find(s, ast.Assign)]
-        for name in [assigned(a) for a in loads if callee(a.value).startswith("load_checkpoint")]:
-            tested = any(isinstance(s, ast.If) and name in names(s.test) for s in earlier)
-            deleted = name in names(self.function, context=ast.Del)
-            if name and not deleted and (tested or name in map(assigned, earlier)):
-                return name
-        return ""
+    def _resume(self, edit: LevelEdit, guard: str) -> list[Any]:
+        """``guard.resume(checkpoints)``, under the test that the checkpoint is loaded under."""
+        earlier: list[Any] = self.function.body
+        earlier = [node for node in earlier if node.end_lineno < self.start.lineno]
+        restores = [call for node in earlier for call in calls(node, "load_state_dict")]
+        restored = {root(argument) for call in restores for argument in call.args}
+        for node in earlier:
+            for load in find(node, ast.Assign):
+                name = assigned(load)
+                loads = re.fullmatch(r"(load|resume)_checkpoint\w*", callee(load.value))
+                if not (loads and name) or name in names(self.function, context=ast.Del):
+                    continue
+                code = f"{guard}.resume({name})"
+                tested = any(isinstance(s, ast.If) and name in names(s.test) for s in earlier)
+                if name in map(assigned, earlier):
+                    return [statement(code)]
+                if isinstance(node, ast.If) and node.body == [load] and not node.orelse:
+                    if name in restored:
+                        return [statement(f"if {spelled(node.test)}:\n    {code}")]
+                elif tested:
+                    return [statement(code)]
+        if "load_checkpoint" in self._script.code or "torch.load" in self._script.code:
+            edit.note(
+                f"Left to do: after building the guard, call {guard}.resume(checkpoint) with the"
+                " dict that the run resumes from, or a restart forgets quarantine and back-off."
+            )
+        return []

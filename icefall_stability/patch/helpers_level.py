@@ -30,7 +30,7 @@ from .syntax import (
     variables,
 )
 
-READS_SCALE = re.compile(r"(\w+)\.(?:_scale\.item|get_scale)\(\)")
+_READS_SCALE = re.compile(r"(\w+)\.(?:_scale\.item|get_scale)\(\)")
 
 # The (period, limit) pairs under which a block doubles the scale; a period of 1 is "always".
 _RULES = {
@@ -65,7 +65,7 @@ def add_helpers(edit: LevelEdit) -> None:
     script = edit.script
     edit.present = bool(package_names(script) & {"check_grad_scale", ERROR_HELPER})
     for node in script.nodes:
-        read = assigned(node) and READS_SCALE.fullmatch(text(node.value or node))
+        read = assigned(node) and _READS_SCALE.fullmatch(text(node.value or node))
         function = read and script.enclosing(node, ast.FunctionDef)
         if not read or not function:
             continue

@@ -37,6 +37,9 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
     """
     old, new = _mentions(before), _mentions(after)
     needed = {name for name in _PUBLIC_NAMES if new.count(name) > old.count(name)}
+    imports = [node for node in _header(after) if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if (node.module or "").split(".")[0] == PACKAGE]
+    needed -= {alias.name for node in ours for alias in node.names if not alias.asname}
     stale = set(old) - set(new) - set(exported)
     header = _header(after)
     for node in header:

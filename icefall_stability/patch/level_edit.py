@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from .script import Script
@@ -17,6 +17,9 @@ class LevelEdit:
 
     exported: Collection[str] = ()
     """Names that other scripts import from this one: their signatures must not change."""
+
+    guard_parameters: Mapping[str, str] = field(default_factory=dict)
+    """For each ``module.function`` of the neighbouring scripts that takes a guard, as what."""
 
     present: bool = False
     """The script had this level already."""

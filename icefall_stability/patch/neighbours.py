@@ -7,8 +7,12 @@ import contextlib
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+
+from .imports import PACKAGE
+from .syntax import parameters
 
 
 def links_to(real: Path, given: Path) -> list[Path]:
@@ -33,8 +37,12 @@ def _symlinks(root: Path, pattern: str) -> list[tuple[Path, Path]]:
 
 def neighbours(homes: list[Path]) -> dict[Path, str]:
     """The text of the other scripts in the folders where a file appears."""
+    return _texts({path for home in homes for path in home.parent.glob("*.py")} - {*homes})
+
+
+def _texts(paths: Iterable[Path]) -> dict[Path, str]:
     found = {}
-    for path in sorted({path for home in homes for path in home.parent.glob("*.py")} - {*homes}):
+    for path in sorted(paths):
         with contextlib.suppress(OSError):
             found[path] = path.read_text(encoding="utf-8-sig", errors="replace")
     return found
@@ -51,13 +59,47 @@ def imported_names(homes: list[Path], others: dict[Path, str]) -> set[str]:
     return found
 
 
-def _taken_from(module: str, code: str) -> set[str]:
+def in_import_order(paths: Iterable[Path]) -> list[Path]:
+    """Scripts whose validation another imports come first, so that it can pass them its guard."""
+    paths = list(paths)
+    texts = _texts(paths)
+    return sorted(paths, key=lambda path: "validat" not in str(imported_names([path], texts)))
+
+
+def guard_parameters(others: dict[Path, str]) -> dict[str, str]:
+    """For each ``module.function`` of these scripts that takes a guard, the parameter's name."""
+    return {
+        f"{path.stem}.{node.name}": name
+        for path, code in others.items()
+        if "Guard" in code
+        for node in _nodes(code)
+        if isinstance(node, ast.FunctionDef)
+        for name in parameters(node)
+        if re.fullmatch("(stability_)*guard", name)
+    }
+
+
+def training_scripts(folder: Path) -> list[Path]:
+    """The scripts in a folder that run a backward pass on batches, and were never patched."""
+    return [
+        path
+        for path, code in _texts(folder.glob("*.py")).items()
+        if ".backward(" in code and re.search("train_dl|batch_idx_train", code)
+        if PACKAGE not in code
+    ]
+
+
+def _nodes(code: str) -> list[ast.AST]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            nodes = list(ast.walk(ast.parse(code)))
+            return list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError):
-        return set()
+        return []
+
+
+def _taken_from(module: str, code: str) -> set[str]:
+    nodes = _nodes(code)
     found, spellings = set(), {module}
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module == module:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import shlex
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .neighbours import imported_names, links_to, neighbours
+from .neighbours import guard_parameters, imported_names, links_to, neighbours, training_scripts
 from .sampler_level import NEW, OLD, SKIPS_BATCHES
 from .script_file import display_path, replace_script, unified_diff
 from .source import LEVELS, LevelResult, patch_source
@@ -25,6 +25,8 @@ class Report:
     levels: dict[str, LevelResult] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     diff: bytes = b""
+    code: str = ""
+    """The script after the edit, written or not."""
 
     def __str__(self) -> str:
         entries = []
@@ -37,19 +39,22 @@ class Report:
 
 
 def patch_file(
-    path: Path, levels: Collection[str], write: bool, together_with: Collection[Path] = ()
+    path: Path, levels: Collection[str], write: bool, together_with: Mapping[Path, str]
 ) -> Report:
     """Edit a script in place, or only work out the diff.
 
     Args:
-      together_with: The real paths of all files in this command, which need no reminder.
+      together_with: The real paths of all files in this command, which need no reminder; each with
+        its edited code, if it has had its turn.
     """
     report = Report(path)
     try:
         real, data = path.resolve(), path.read_bytes()
         links = links_to(real, path)
         others = neighbours([real, *links])
-        patched = patch_source(data, levels, imported_names([real, *links], others))
+        others = {p: together_with.get(p.resolve()) or code for p, code in others.items()}
+        exported = imported_names([real, *links], others)
+        patched = patch_source(data, levels, exported, guard_parameters(others))
         changed = patched.data != data
         if changed and write:
             replace_script(real, data, patched.data)
@@ -59,7 +64,7 @@ def patch_file(
         report.status = f"not edited: {error}"
         return report
 
-    report.levels = patched.levels
+    report.levels, report.code = patched.levels, patched.code
     outcomes = patched.levels.values()
     if changed:
         report.status, report.failed = "edited" if write else "would be edited", False
@@ -74,6 +79,17 @@ def patch_file(
         else:
             report.status += ": found no training loop, grad-scale block or training sampler"
     return report
+
+
+def untouched_note(folder: Path, patched: Collection[Path]) -> str:
+    """Name the training scripts of a folder that are not among these real paths; or empty."""
+    rest = [path for path in training_scripts(folder) if path.resolve() not in patched]
+    if not rest:
+        return ""
+    return (
+        f"{folder} has training scripts that were not touched. To patch them, run\n"
+        f"    icefall-stability patch {shlex.join(map(str, rest))}"
+    )
 
 
 def _link_notes(given: Path, real: Path, links: list[Path]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 
 from .script import Script
-from .syntax import WIDTH, assigned, callee, find, text
+from .syntax import WIDTH, assigned, callee, find, names, spelled, text
 
 
 def trackers(function: ast.FunctionDef) -> dict[str, str]:
@@ -16,12 +16,34 @@ def trackers(function: ast.FunctionDef) -> dict[str, str]:
     return {
         assigned(node): text(node.value)
         for node in find(function, ast.Assign)
-        if assigned(node) and callee(node.value).endswith("Tracker") and not node.value.args
+        if assigned(node) and _is_tracker(node.value)
     }
 
 
+def summed_infos(
+    function: ast.FunctionDef, loop: Any, line: list[ast.stmt]
+) -> dict[str, dict[str, str]]:
+    """Each variable that these statements of a loop add to trackers, with those trackers."""
+    fresh = set(map(assigned, [s for s in find(loop, ast.Assign) if _is_tracker(s.value)]))
+    everything = trackers(function)
+    found: dict[str, dict[str, str]] = {}
+    for node in (s for part in line for s in find(part, ast.Assign, ast.AugAssign)):
+        total = assigned(node) or text(getattr(node, "target", node))
+        if total in everything and (total in names(node.value) or not assigned(node)):
+            for name in sorted(names(node.value) - (set(everything) - fresh) - {total}):
+                found.setdefault(name, {})[total] = everything[total]
+    return found
+
+
+def _is_tracker(value: Any) -> bool:
+    return callee(value).endswith("Tracker") and not value.args
+
+
 def protect_divisions(script: Script, function: ast.FunctionDef, *also: str) -> bool:
-    """Make ``a / total["frames"]`` infinite, so never a new best, when there are no frames."""
+    """Make ``a / total["frames"]`` infinite, so never a new best, when there are no frames.
+
+    The same goes for ``loss_value = total["loss"]``.
+    """
     totals, changed = {*trackers(function), *also}, False
     for division in find(function, ast.BinOp):
         count = division.right
@@ -33,6 +55,11 @@ def protect_divisions(script: Script, function: ast.FunctionDef, *also: str) -> 
             continue
         script.edit(division, _protector(script, division))
         changed = True
+    for node in find(function, ast.Assign):
+        whole = isinstance(node.value, ast.Subscript) and text(node.value.value) in totals
+        if whole and "loss" in assigned(node):
+            script.rewrite(node, f'{spelled(node)} or float("inf")')
+            changed = True
     return changed
 
 
@@ -42,8 +69,10 @@ def _protector(script: Script, division: ast.BinOp) -> Any:
     in_string = script.enclosing(division, ast.JoinedStr) is not None
 
     def protect(old: cst.BinaryOperation) -> cst.BaseExpression:
-        count = script.module.code_for_node(old.right)
+        total, count = map(script.module.code_for_node, (old.left, old.right))
         mark = "'" if in_string and '"' not in count else '"'
+        if alone and "loss" in text(getattr(division.left, "slice", ast.Constant(0))):
+            return cst.parse_expression(f'({total} or float("inf")) / ({count} or 1)')
         tail = f" if {count} else float({mark}inf{mark})"
         if not alone:
             code = f"(_{tail})"

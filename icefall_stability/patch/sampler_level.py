@@ -12,10 +12,22 @@ from .imports import package_names
 from .level_edit import LevelEdit
 from .running_totals import protect_divisions
 from .script import Script
-from .syntax import Refusal, assigned, callee, names, quote, statement, text
+from .syntax import (
+    BLANK,
+    Refusal,
+    assigned,
+    callee,
+    changed,
+    names,
+    parameters,
+    quote,
+    statement,
+    text,
+)
 
 OLD, NEW = "DynamicBucketingSampler", "StableBucketingSampler"
 SKIPS_BATCHES = re.compile(r"params\.get\(['\"]cur_batch_idx['\"], 0\)")
+_PROTECTED_DIVISION = re.compile(r"/ (.*) if \1 else float\('inf'\)|or float\('inf'\)\) / ")
 ARGUMENTS = frozenset(
     [
         "max_duration",
@@ -133,16 +145,27 @@ def _stop_skipping(edit: LevelEdit) -> None:
         edit.record(f"no second skip of batches when {NEW} resumes")
 
 
+def _preset_indexes(script: Script, function: ast.FunctionDef) -> bool:
+    """Set a batch index that is read after the loop, and would not exist without a batch."""
+    unset = []
+    for at, loop in enumerate(function.body):
+        if isinstance(loop, ast.For) and "train_dl" in names(loop.iter):
+            later = names(*function.body[at + 1 :], context=ast.Load) & changed(loop)
+            later -= changed(*function.body[:at]) | set(parameters(function))
+            unset = [name for name in sorted(later) if name.endswith("batch_idx")]
+            for name in unset:
+                script.insert_before(loop, statement(f"{name} = -1", [BLANK]))
+    return bool(unset)
+
+
 def _allow_empty_epoch(edit: LevelEdit) -> None:
     """Resuming from a checkpoint at an epoch's last batch leaves that epoch nothing to do."""
     script = edit.script
     if not _restores_sampler(script):
         return
     for function in script.functions:
-        if "train_dl" in names(function) and protect_divisions(script, function):
+        if "train_dl" not in names(function):
+            continue
+        if protect_divisions(script, function) | _preset_indexes(script, function):
             edit.record("an epoch with no batches left after a resume ends cleanly")
-    edit.present |= any(
-        re.fullmatch(r".* / (.*) if \1 else float\('inf'\)", text(node))
-        for node in script.nodes
-        if isinstance(node, ast.IfExp)
-    )
+    edit.present |= bool(_PROTECTED_DIVISION.search(text(script.tree)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import libcst as cst
@@ -73,7 +73,7 @@ class Script:
         return found[0] if len(found) == 1 else None
 
     def cst_of(self, statement: ast.stmt) -> Any:
-        """The libcst node; for a simple statement, its whole line."""
+        """The libcst node; for a simple statement, its whole line. Clone it to use it twice."""
         node, line = self._cst_nodes[statement]
         if line is None:
             return node
@@ -82,7 +82,7 @@ class Script:
         return line
 
     def replace(self, statement: ast.stmt, *new: Any) -> None:
-        """Put libcst statements in its place; with none, remove it."""
+        """Put libcst statements or comment lines in its place; with none, remove it."""
         self._instead[self.cst_of(statement)] = list(new)
 
     def insert_before(self, statement: ast.stmt, *new: Any) -> None:
@@ -133,7 +133,7 @@ class Script:
         return text(ast.parse(f"({self.module.code_for_node(expression)})", mode="eval"))
 
     def _rebuild(self, node: Any) -> Any:
-        changes = {}
+        changes: dict[str, Any] = {}
         for name in _BLOCK_FIELDS:
             old = getattr(node, name, None)
             if isinstance(node, cst.BaseSmallStatement) or old is None:
@@ -141,17 +141,33 @@ class Script:
             if isinstance(old, cst.CSTNode):
                 changes[name] = self._rebuild(old)
                 continue
-            changes[name] = tuple(
+            changes[name], loose = _attach_comments(
                 new
                 for item in old
                 for new in self._before.get(item, [])
                 + (self._instead[item] if item in self._instead else [self._rebuild(item)])
             )
+            if loose:
+                changes["footer"] = (*loose, *node.footer)
         changes = {name: new for name, new in changes.items() if new != getattr(node, name)}
         new = node.with_changes(**changes) if changes else node
         for change in self._edits.get(node, ()):
             new = change(new)
         return new
+
+
+def _attach_comments(items: Iterable[Any]) -> tuple[tuple[Any, ...], list[cst.EmptyLine]]:
+    """The statements, each with the comment lines before it; and the lines after the last."""
+    statements, loose = [], []
+    for item in items:
+        if isinstance(item, cst.EmptyLine):
+            loose.append(item)
+        elif loose:
+            statements.append(item.with_changes(leading_lines=[*loose, *item.leading_lines]))
+            loose = []
+        else:
+            statements.append(item)
+    return tuple(statements), loose
 
 
 def _statements(node: Any, line: Any = None) -> Iterator[tuple[Any, Any]]:

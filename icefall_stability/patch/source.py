@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import symtable
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import libcst as cst
@@ -14,7 +14,7 @@ from . import guard_level, helpers_level, sampler_level
 from .imports import update_imports
 from .level_edit import LevelEdit
 from .script import Script
-from .syntax import Refusal
+from .syntax import OutOfReach, Refusal
 
 _LEVELS = {
     "helpers": (helpers_level.add_helpers, helpers_level.BY_HAND),
@@ -22,6 +22,9 @@ _LEVELS = {
     "guard": (guard_level.add_guard, guard_level.BY_HAND),
 }
 LEVELS = tuple(_LEVELS)
+_WITHOUT_A_GUARD = """\
+The helpers still check the grad scale and give advice when it collapses. The sampler,
+`icefall-stability check-data` and `icefall-stability doctor` need no guard either."""
 _SAVE = "save it as UTF-8"
 
 
@@ -45,12 +48,16 @@ class Patched:
 
 
 def patch_source(
-    source: str | bytes, levels: Collection[str] = LEVELS, exported: Collection[str] = ()
+    source: str | bytes,
+    levels: Collection[str] = LEVELS,
+    exported: Collection[str] = (),
+    guard_parameters: Mapping[str, str] | None = None,
 ) -> Patched:
     """Edit a script.
 
     Args:
       exported: Names that other scripts import from this one.
+      guard_parameters: As :func:`.neighbours.guard_parameters` gives them.
 
     Raises:
       Refusal: The text is not Python that can be edited without changing anything else.
@@ -61,7 +68,7 @@ def patch_source(
         undefined = undefined_names(script.code)
         for level in (level for level in LEVELS if level in levels):
             add, by_hand = _LEVELS[level]
-            edit = LevelEdit(script, exported)
+            edit = LevelEdit(script, exported, guard_parameters or {})
             try:
                 add(edit)
                 edit.commit()
@@ -69,19 +76,15 @@ def patch_source(
                     edited = update_imports(script, edit.script, exported)
                     _verify(edited.code, undefined)
                     script = edited
-            except (
-                Refusal,
-                SyntaxError,
-                cst.CSTValidationError,
-                cst.ParserSyntaxError,
-            ) as error:
-                script.discard_edits()
-                why = (
-                    error if isinstance(error, Refusal) else f"the edit would be invalid ({error})"
-                )
+            except Refusal as reason:
+                advice = _WITHOUT_A_GUARD if isinstance(reason, OutOfReach) else by_hand
+                outcomes[level] = LevelResult(left_out=f"{reason}.\n{advice}")
+            except (SyntaxError, cst.CSTValidationError, cst.ParserSyntaxError) as error:
+                why = f"the edit would be invalid ({error})"
                 outcomes[level] = LevelResult(left_out=f"{why}.\n{by_hand}")
             else:
                 outcomes[level] = LevelResult(edit.done, edit.present, edit.notes)
+            script.discard_edits()
     return Patched(script.code, script.module.bytes, outcomes)
 
 

@@ -11,15 +11,33 @@ import libcst as cst
 WIDTH = 88  # icefall's line length
 BLANK = cst.EmptyLine(indent=False)
 JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom)
+_PURE = {"len", "float", "int", "bool", "min", "max", "sum", "range", "isinstance", "hasattr"}
+_PURE |= {"items", "values", "size", "detach", "cpu", "item", "isfinite", "isnan", "isinf"}
+_PURE |= {"info", "debug", "warning", "print", "time"}
 
 
 class Refusal(Exception):
     """The script does something that an edit could not carry over. The message says what."""
 
 
+class OutOfReach(Refusal):
+    """An edit by hand would not fit either."""
+
+
 def text(node: ast.AST) -> str:
     """The node's source in one normal form, whatever its layout and quotes."""
     return ast.unparse(node)
+
+
+def spelled(node: ast.AST) -> str:
+    """:func:`text` with black's quotes, for writing into a script."""
+    return text(node) if '"' in text(node) else text(node).replace("'", '"')
+
+
+def negation(test: ast.expr) -> str:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return spelled(test.operand)
+    return spelled(ast.UnaryOp(ast.Not(), test))
 
 
 def quote(node: ast.AST) -> str:
@@ -32,6 +50,32 @@ def names(*nodes: ast.AST, context: type = ast.expr_context) -> set[str]:
     return {
         use.id for node in nodes for use in find(node, ast.Name) if isinstance(use.ctx, context)
     }
+
+
+def root(node: Any) -> str:
+    """The variable at the start of ``a.b[c].d``; else empty."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return getattr(node, "id", "")
+
+
+def changed(*nodes: ast.AST) -> set[str]:
+    """The variables that these nodes assign, or assign an item or an attribute of."""
+    parts = [part for node in nodes for part in find(node, ast.Name, ast.Attribute, ast.Subscript)]
+    return {root(part) for part in parts if isinstance(part.ctx, ast.Store)}
+
+
+def is_pure(node: ast.AST) -> bool:
+    """Whether it calls only what neither changes training nor depends on autocast."""
+    called = map(callee, find(node, ast.Call))
+    known = all(name in _PURE or name.endswith("Tracker") for name in called)
+    return known and not find(node, ast.MatMult)
+
+
+def is_autocast(node: Any) -> bool:
+    """Whether this is a ``with`` of one autocast and nothing else."""
+    items = getattr(node, "items", [])
+    return len(items) == 1 and callee(items[0].context_expr).endswith("autocast")
 
 
 def find(node: ast.AST, *kinds: type) -> list[Any]:
@@ -89,6 +133,14 @@ def unused_name(wanted: str, scope: ast.AST) -> str:
 def statement(code: str, above: Sequence[cst.EmptyLine] = ()) -> Any:
     """Parse one statement. It takes on the line ends and indentation of its new home."""
     return cst.parse_statement(code).with_changes(leading_lines=list(above))
+
+
+def assignment_code(name: str, terms: Sequence[str], column: int) -> str:
+    """``name = a and b`` on one line, or with a line for each term."""
+    line = f"{name} = {' and '.join(terms)}"
+    if column + len(line) <= WIDTH:
+        return line
+    return f"{name} = (\n    " + "\n    and ".join(terms) + "\n)"
 
 
 def call_code(head: str, arguments: Sequence[str], column: int) -> str:

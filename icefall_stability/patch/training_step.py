@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .loss_fn import Forward, read_forward
+from .plain_form import deepspeed_switch, holds, plain_backward
 from .script import Script
 from .syntax import (
     JUMPS,
@@ -15,16 +16,27 @@ from .syntax import (
     assigned,
     callee,
     calls,
+    changed,
     find,
+    is_pure,
     names,
     quote,
     receiver,
     text,
-    uses,
 )
 
-_PURE = {"len", "float", "int", "min", "max", "info", "debug", "warning", "print", "time"}
 _UPDATES = {"step", "step_batch", "update", "zero_grad", "unscale_", "clip_grad_norm_"}
+_COUNT = "params.batch_idx_train += 1"
+
+
+@dataclass
+class Gate:
+    """The ``if`` under which a script that accumulates gradients updates."""
+
+    statement: ast.If
+    conditions: list[ast.expr]
+    """Its test, and those of the ``if`` statements that are all of its body."""
+    body: list[ast.stmt]
 
 
 @dataclass
@@ -36,66 +48,63 @@ class TrainingStep:
     forward: Forward
     optimizer: str = ""
     scheduler: str = ""
+    steps_scheduler_itself: bool = False
+    """The script steps the scheduler in a way of its own, and goes on doing so."""
     scaler: str = ""
     clip_norm: ast.expr | None = None
     norm: str = ""
     """The variable that gets the gradient's norm."""
     wrapper: ast.Try | None = None
     """A ``try`` around the backward pass alone."""
+    gate: Gate | None = None
+    deepspeed: list[ast.stmt] = field(default_factory=list)
+    """The branch that runs in place of this step, without a guard."""
+    guarded_if: ast.expr | None = None
+    """With such a branch: the condition under which this step runs."""
     taken_over: list[ast.stmt] = field(default_factory=list)
     """Statements that ``guard.step`` does instead."""
     hoisted: list[ast.stmt] = field(default_factory=list)
     """Statements that must still come before the update."""
+    discards: list[ast.stmt] = field(default_factory=list)
+    """``zero_grad()`` outside the loop, which drops an unfinished accumulation."""
     order: list[str] = field(default_factory=list)
     """What ``taken_over`` does, in the script's order."""
 
-
-def backward_passes(script: Script) -> list[ast.Call]:
-    """The ``backward`` calls in training loops: not those of the start-up scan or a self-test."""
-    found: list[Any] = [node for node in script.nodes if callee(node) == "backward"]
-    return [
-        call
-        for call in found
-        if script.enclosing(call, ast.For, ast.While)
-        and (function := script.enclosing(call, ast.FunctionDef))
-        and not calls(function, "find_pessimistic_batches")
-        and not function.name.lstrip("_").startswith("test")
-    ]
+    @property
+    def counts_late(self) -> bool:
+        """Whether ``batch_idx_train`` is raised between the forward pass and the update."""
+        return _COUNT in map(text, self.hoisted)
 
 
-def read_step(script: Script, passes: list[ast.Call]) -> TrainingStep:
+def read_step(script: Script) -> TrainingStep:
     """Raises :class:`Refusal` unless every statement of the step is understood."""
-    if len(passes) > 1:
-        listed = " and ".join(map(quote, passes))
-        raise Refusal(f"it has more than one backward pass, {listed}")
-    call = passes[0]
-    scaled = re.fullmatch(r"(\w+)\.scale\((\w+)\)\.backward\(\)|(\w+)\.backward\(\)", text(call))
-    if scaled is None:
-        what = "accumulates gradients" if "accum" in text(call) else "is not a plain backward pass"
-        raise Refusal(f"{quote(call)} {what}")
+    call: Any = plain_backward(script)
+    backward, loss, scaler = script.parent(call), call.func.value, ""
+    if callee(loss) == "scale" and len(loss.args) == 1:
+        scaler, loss = receiver(loss), loss.args[0]
+    if call.args or call.keywords or not isinstance(backward, ast.Expr):
+        raise Refusal(f"{quote(call)} is not a plain backward pass")
     function = script.enclosing(call, ast.FunctionDef)
     loop = script.enclosing(call, ast.For, ast.While)
-    backward = script.parent(call)
     outer = script.parent(backward)
     wrapper = outer if isinstance(outer, ast.Try) and outer.body == [backward] else None
     block = script.block(wrapper or backward)
-    loss = scaled[2] or scaled[3]
-    sources = [s for s in block if loss in names(s, context=ast.Store)]
-    if not sources:
-        raise Refusal(
-            f"its backward pass alone runs under {quote(script.parent(wrapper or backward))}"
-        )
-    if len(sources) > 1:
-        raise Refusal(f"{quote(sources[-1])} changes the loss after the forward pass")
-    step = TrainingStep(function, loop, read_forward(script, sources[0], loop), wrapper=wrapper)
-    step.scaler = scaled[1] or ""
-    if step.forward.loss != loss:
-        raise Refusal(f"{quote(step.forward.assignment)} does not give the loss first")
+    if not changed(*block) & names(loss):
+        around = script.parent(wrapper or backward)
+        raise Refusal(f"its backward pass alone runs under {quote(around)}")
+
+    deepspeed, guarded_if = [], None
+    if switch := deepspeed_switch(script):
+        first = holds(switch.body, call)
+        deepspeed = switch.orelse if first else switch.body
+        guarded_if = switch.test if first else ast.UnaryOp(ast.Not(), switch.test)
+    forward = read_forward(script, loop, wrapper or backward, loss, deepspeed)
+    step = TrainingStep(function, loop, forward, scaler=scaler, wrapper=wrapper)
+    step.deepspeed, step.guarded_if = deepspeed, guarded_if
     _check_surroundings(script, step, backward)
     _read_update(step, block, wrapper or backward)
+    _check_rest(script, step)
     _check_order(step)
-    for use in uses(function, loss, [step.forward.statement, backward]):
-        raise Refusal(f"{quote(script.enclosing(use, ast.stmt))} needs the loss tensor")
     return step
 
 
@@ -103,6 +112,8 @@ def _check_surroundings(script: Script, step: TrainingStep, backward: ast.stmt) 
     for up in script.ancestors(backward):
         if up is step.loop:
             return
+        if isinstance(up, ast.If):
+            continue
         if not isinstance(up, ast.Try):
             raise Refusal(f"the step runs under {quote(up)}")
         for handler in up.handlers:
@@ -123,30 +134,72 @@ def _read_update(step: TrainingStep, block: list[ast.stmt], backward: ast.stmt) 
     if not step.optimizer.isidentifier() or first.keywords:
         raise Refusal(f"{quote(first)} is not a plain optimizer step")
 
-    roles = {node: "backward" if node is backward else _role(step, node) for node in block}
-    start = block.index(step.forward.statement)
-    end = max(i for i, node in enumerate(block) if roles[node])
-    for index, node in enumerate(block[: end + 1]):
-        if roles[node]:
-            step.order.append(roles[node])
+    step.gate = _find_gate(step, block, first)
+    line = [node for node in block if node not in step.forward.moved or node is step.forward.anchor]
+    if step.gate:
+        at = line.index(step.gate.statement)
+        line[at : at + 1] = step.gate.body
+    roles = {node: "backward" if node is backward else _role(step, node) for node in line}
+    if step.gate:
+        for node in line:
+            if roles[node] not in ("", "backward", "step_batch") and node not in step.gate.body:
+                raise Refusal(f"{quote(node)} runs at every batch, and the optimizer does not")
+    start = line.index(step.forward.anchor)
+    end = max(i for i, node in enumerate(line) if roles[node])
+    for index, node in enumerate(line):
+        updated = "step" in step.order
+        if updated and roles[node] in ("", "step_batch") and _steps_scheduler(step, node):
+            step.steps_scheduler_itself = True
+        elif roles[node]:
+            step.order += roles[node].split()
             step.taken_over.append(node)
-        elif index <= start:
+        elif not start < index < end:
             continue
-        elif "step" not in step.order and _sets_epoch(step, node):
+        elif not updated and (text(node) == _COUNT or _sets_epoch(step, node)):
             step.hoisted.append(node)
         elif not _can_follow(step, node):
-            raise Refusal(
-                f"{quote(node)} stands between the forward pass and the end of the update"
-            )
+            raise Refusal(f"{quote(node)} stands between the forward pass and the update's end")
 
+
+def _find_gate(step: TrainingStep, block: list[ast.stmt], update: ast.Call) -> Gate | None:
+    outer = next(node for node in block if holds([node], update))
+    if not isinstance(outer, ast.If) or not holds(outer.body, update):
+        return None
+    gate = Gate(outer, [outer.test], outer.body)
+    while len(gate.body) == 1 and isinstance(inner := gate.body[0], ast.If) and not outer.orelse:
+        if inner.orelse:
+            break
+        gate.conditions.append(inner.test)
+        gate.body = inner.body
+    earlier = block[block.index(step.forward.anchor) : block.index(outer)]
+    by_rank = {step.forward.batch}
+    for node in find(step.loop, ast.Assign, ast.AugAssign):
+        by_rank |= changed(node) if names(node.value) & by_rank else set()
+    for test in gate.conditions:
+        if names(test) & by_rank or not is_pure(test):
+            raise Refusal(f"{quote(outer)} may not update at the same batches on every rank")
+        if names(test) & changed(*earlier):
+            raise Refusal(f"{quote(outer)} cannot be decided before the forward pass")
+    return gate
+
+
+def _check_rest(script: Script, step: TrainingStep) -> None:
+    """Nothing else in the function may take part in the update."""
     owned = {step.optimizer, step.scheduler} - {""}
-    hidden = {part for node in step.taken_over for part in ast.walk(node)}
-    for call in find(step.loop, ast.Call):
+    if step.gate:
+        zero = f"{step.optimizer}.zero_grad("
+        drops = [node for node in find(step.function, ast.Expr) if text(node).startswith(zero)]
+        step.discards = [node for node in drops if not holds([step.loop], node)]
+    known = [*step.taken_over, *step.deepspeed, *step.discards]
+    for call in find(step.function if step.gate else step.loop, ast.Call):
         foreign = callee(call) in _UPDATES and (receiver(call) in owned or "step" in callee(call))
         ends_step = step.scaler and text(call) == f"{step.scaler}.update()"
-        if (foreign or ends_step) and call not in hidden:
-            up = next(s for s in find(step.loop, ast.stmt)[::-1] if call in ast.walk(s))
-            raise Refusal(f"{quote(up)} does not run at every batch, as a plain part of the update")
+        kept = step.steps_scheduler_itself and receiver(call) == step.scheduler
+        if (foreign or ends_step) and not (kept or holds(known, call)):
+            up = script.enclosing(call, ast.stmt)
+            raise Refusal(f"{quote(up)} is not a plain part of the update")
+    if step.steps_scheduler_itself and {"schedule", "step_batch"} & set(step.order):
+        raise Refusal(f"it steps `{step.scheduler}` in two places")
     for node in find(step.function, ast.Attribute, ast.Call):
         if getattr(node, "attr", "") == "grad" or "gradient" in callee(node):
             raise Refusal(f"{quote(node)} needs gradients, which the guard clears")
@@ -154,6 +207,11 @@ def _read_update(step: TrainingStep, block: list[ast.stmt], backward: ast.stmt) 
 
 def _role(step: TrainingStep, node: Any) -> str:
     """Which part of ``guard.step`` a statement is, if any."""
+    if isinstance(node, ast.If) and not node.orelse and is_pure(node.test):
+        roles = " ".join(_role(step, part) for part in node.body)
+        if roles in ("unscale clip", "clip") and step.clip_norm and not step.norm:
+            step.clip_norm = ast.IfExp(node.test, step.clip_norm, ast.Constant(None))
+            return roles
     call, code = getattr(node, "value", None), text(node)
     if not isinstance(call, ast.Call):
         return ""
@@ -184,10 +242,22 @@ def _role(step: TrainingStep, node: Any) -> str:
     return ""
 
 
+def _steps_scheduler(step: TrainingStep, node: ast.stmt) -> bool:
+    """Whether a statement steps one scheduler, and calls nothing else of note."""
+    called = [call for call in find(node, ast.Call) if callee(call) in ("step", "step_batch")]
+    receivers = {receiver(call) for call in called} | ({step.scheduler} - {""})
+    if not called or len(receivers) > 1 or not re.fullmatch(r"\w*sched\w*", min(receivers)):
+        return False
+    step.scheduler = min(receivers)
+    return all(call in called or is_pure(call) for call in find(node, ast.Call))
+
+
 def _sets_epoch(step: TrainingStep, node: Any) -> bool:
     """Eden's rate depends on the batch and the epoch, whichever is set first."""
     computed = names(*find(step.loop, ast.Assign), context=ast.Store)
-    return callee(getattr(node, "value", None)) == "step_epoch" and not names(node) & computed
+    plain = isinstance(node, ast.If) and not node.orelse and is_pure(node.test)
+    called = {callee(getattr(part, "value", None)) for part in (node.body if plain else [node])}
+    return called == {"step_epoch"} and not names(node) & computed
 
 
 def _can_follow(step: TrainingStep, node: Any) -> bool:
@@ -201,8 +271,7 @@ def _can_follow(step: TrainingStep, node: Any) -> bool:
         return "backward" in step.order
     live = {step.forward.model, step.optimizer, step.scheduler or "scheduler", step.scaler}
     stores = [n for n in find(node, ast.Attribute) if isinstance(n.ctx, ast.Store)]
-    pure = all(callee(call) in _PURE for call in find(node, ast.Call))
-    return pure and not stores and not names(node) & live
+    return is_pure(node) and not stores and not names(node) & live
 
 
 def _check_order(step: TrainingStep) -> None:
@@ -215,13 +284,14 @@ def _check_order(step: TrainingStep) -> None:
     ending = sorted(order.partition(" step ")[2].split())
     expected = re.match(rf"(zero )?{middle}( |$)", order)
     if "step" not in step.order:
-        raise Refusal("it does not step the optimizer at every batch")
+        raise Refusal("its optimizer step is not a plain statement of the update")
     complete = "zero" in step.order and ("update" in ending) == bool(step.scaler)
     once = all(step.order.count(role) == 1 for role in step.order if role != "zero")
     if not (expected and complete and once and set(ending) <= {"schedule", "update", "zero"}):
         listed = ", ".join(quote(node) for node in step.taken_over)
         raise Refusal(f"its update ({listed}) differs from the guard's")
     if "step_batch" in step.order:
-        counts = [s for s in find(step.loop, ast.stmt) if text(s) == "params.batch_idx_train += 1"]
-        if len(counts) != 1 or counts[0].lineno > step.forward.statement.lineno:
-            raise Refusal("it does not count `params.batch_idx_train` before the forward pass")
+        counts = [s for s in find(step.loop, ast.stmt) if text(s) == _COUNT]
+        scheduled = next(s for s in step.taken_over if calls(s, "step_batch"))
+        if len(counts) != 1 or counts[0].lineno > scheduled.lineno:
+            raise Refusal("it does not count `params.batch_idx_train` before it sets the rate")

@@ -13,6 +13,7 @@ from icefall_stability.cli import main
 from icefall_stability.patch.source import patch_source
 
 from .toy import DATAMODULE, TRAIN, varied, write_recipe
+from .toy_forms import FINETUNE
 
 
 @pytest.fixture
@@ -151,18 +152,38 @@ def test_a_level_that_a_file_has_no_part_in_is_no_failure(recipe):
     assert (recipe / "asr_datamodule.py").read_text() == DATAMODULE
 
 
-@pytest.mark.parametrize(
-    "code, kept",
-    [
-        ("from train import (\n    compute_validation_loss,\n)", "enumerate(valid_dl)"),
-        ("import train as base\nbase.train_one_epoch()", "enumerate(train_dl)"),
-    ],
-)
-def test_a_function_that_another_script_imports_keeps_its_signature(recipe, capsys, code, kept):
-    (recipe / "finetune.py").write_text(code)
+def test_an_epoch_function_that_another_script_imports_keeps_its_signature(recipe, capsys):
+    (recipe / "finetune.py").write_text("import train as base\nbase.train_one_epoch()")
     assert patch(recipe / "train.py") == 0
-    assert kept in (recipe / "train.py").read_text()
+    assert "enumerate(train_dl)" in (recipe / "train.py").read_text()
     assert "another script imports" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_shared_validation_is_guarded_whichever_script_is_named_first(recipe, capsys):
+    scripts = [recipe / "finetune.py", recipe / "train.py"]
+    scripts[0].write_text(FINETUNE)
+    assert patch(*scripts, "--diff") == 0
+    assert (
+        capsys.readouterr().out.count("valid_dl=valid_dl, world_size=world_size, guard=guard") == 2
+    )
+    assert patch(scripts[0]) == 0
+    assert "patch train.py, and then this script" in " ".join(capsys.readouterr().out.split())
+    assert patch(*scripts) == 0
+    assert "world_size=world_size, guard=guard" in scripts[0].read_text()
+    assert "Left to do" not in capsys.readouterr().out
+
+
+def test_a_folders_other_training_scripts_are_named(recipe, capsys):
+    (recipe / "finetune.py").write_text(TRAIN)
+    (recipe / "optim.py").write_text("def _test():\n    loss.backward()\n")
+    command = f"icefall-stability patch '{recipe / 'finetune.py'}'\n"
+    assert patch(recipe) == 0
+    assert capsys.readouterr().out.endswith(command)
+    assert (recipe / "finetune.py").read_text() == TRAIN
+    for name in ("train.py", "asr_datamodule.py"):
+        (recipe / name).unlink()
+    assert patch(recipe) == 2
+    assert capsys.readouterr().err.endswith(command)
 
 
 def test_scripts_that_would_skip_batches_twice_are_named(recipe, capsys):

@@ -18,8 +18,8 @@ def rows(icefall_root):
 def test_most_scripts_are_edited(rows):
     blocks = [row for row in rows if row.group == BLOCK]
     assert sum(row.has("helpers") for row in blocks) >= 80
-    assert sum(row.has("guard") for row in blocks) >= 60
-    assert sum(row.has("guard") for row in rows if row.group == SCALER) >= 30
+    assert sum(row.has("guard") for row in blocks) >= 77
+    assert sum(row.has("guard") for row in rows if row.group == SCALER) >= 37
     assert all(row.has("sampler") for row in rows if row.group == SAMPLER)
 
 

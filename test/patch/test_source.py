@@ -4,6 +4,7 @@ import inspect
 import io
 import itertools
 import tokenize
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from icefall_stability.patch.sampler_level import ARGUMENTS
 from icefall_stability.patch.source import LEVELS, patch_source, undefined_names
 
 from .toy import DATAMODULE, TRAIN, varied
+from .toy_forms import ACCUMULATES, FORMS
 
 NEXT = "\n            "
 BACKWARD = "scaler.scale(loss).backward()"
@@ -42,9 +44,12 @@ def test_no_comment_is_lost(patched):
     assert comments(patched) == comments(TRAIN)
 
 
-@pytest.mark.parametrize("code", [TRAIN, DATAMODULE], ids=["train", "datamodule"])
-def test_second_run_changes_nothing(code):
+@pytest.mark.parametrize(
+    "code", [TRAIN, DATAMODULE, *FORMS.values()], ids=["train", "data", *FORMS]
+)
+def test_an_edit_keeps_every_comment_and_a_second_run_changes_nothing(code):
     once = patch_source(code).code
+    assert set(comments(once)) >= set(comments(code))
     twice = patch_source(once)
     assert code != once == twice.code
     assert any(outcome.present for outcome in twice.levels.values())
@@ -124,32 +129,35 @@ def test_the_scale_stays_readable_after_the_block():
 
 
 BEYOND_THE_GUARD = {
-    "accumulates": [(BACKWARD, "scaler.scale(loss / params.accum_grad).backward()")],
     "more than one backward": [after(BACKWARD, "scaler.scale(model.extra).backward()")],
-    "changes the loss": [(BACKWARD, "loss = loss * 2" + NEXT + BACKWARD)],
+    "cannot pass `weight = 2`": [(BACKWARD, NEXT.join(["weight = 2", "loss *= weight", BACKWARD]))],
+    "alone runs under": [(BACKWARD, "if batch_size > 1:" + NEXT + "    " + BACKWARD)],
+    "needs `last`": [
+        ("is_training=True,", "is_training=True, last=last,"),
+        (
+            "batch_size = len",
+            "last = last + count(batch)\n        print(last)\n        batch_size = len",
+        ),
+    ],
     "needs the loss tensor": [after(ZERO, "print(loss.item())")],
     "add_noise": [after(BACKWARD, "add_noise(model)")],
     "log_weights": [after(STEP, "log_weights(model)")],
     "if batch_size > 9": [after(BACKWARD, "if batch_size > 9:", "    continue")],
-    "if batch_idx % 2": [(STEP, "if batch_idx % 2:" + NEXT + "    " + STEP)],
+    "runs at every batch": [(STEP, "if batch_idx % 2:" + NEXT + "    " + STEP)],
     "clip_grad_norm_": [after(BACKWARD, CLIP)],  # of scaled gradients
     "model[0]": [after(BACKWARD, UNSCALE, CLIP.replace("model", "model[0]"))],
-    "differs from": [(SCHEDULE, ""), after(STEP, SCHEDULE)],
+    "in two places": [after(STEP, SCHEDULE)],
     "step_batch(batch_idx)": [(SCHEDULE, "scheduler.step_batch(batch_idx)")],
     "scaler.update()`) differs": [(ZERO, "")],
     "other.step()": [after(ZERO, "other.step()")],
     "needs gradients": [after(ZERO, "print(model[0].weight.grad)")],
-    "before the forward pass": [("params.batch_idx_train += 1", "pass")],
+    "before it sets the rate": [("params.batch_idx_train += 1", "pass")],
     "swallow": [("            raise\n", "            continue\n")],
-    "`batch_size`": [("is_training=True,", "is_training=batch_size > 0,")],
-    "more than a loss": [
-        ("loss, loss_info = compute_loss(\n", "loss, loss_info, bad = compute_loss(\n")
+    "needs `bad`": [
+        ("loss, loss_info = compute_loss(\n", "loss, loss_info, bad = compute_loss(\n"),
+        after(ZERO, "print(bad)"),
     ],
     "bare model": [("scores = model(", "scores = model.module(")],
-    "retry alone": [
-        ("    return loss, M", "    torch.distributed.all_reduce(loss)\n    return loss, M")
-    ],
-    "Noam": [("torch.optim.Adam(", "Noam(")],
     "outside the step": [(SCHEDULE, ""), ("fix_random_seed(epoch)", "scheduler.step()")],
     "not one object": [("fix_random_seed(epoch)", "scheduler = Ramp(optimizer)")],
     "shares its line": [(ZERO, ZERO + "; print(1)")],
@@ -166,9 +174,39 @@ def test_a_step_that_the_guard_would_change_is_left_alone(reason):
     assert "guard.step(batch" in result.levels["guard"].left_out
 
 
-def test_the_levels_that_fit_are_still_applied():
-    code = patch_source(varied(*BEYOND_THE_GUARD["accumulates"])).code
-    assert "check_grad_scale(" in code and "Guard" not in code
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (("batch_idx % 3 == 2:", "batch_size > 4:"), "same batches on every rank"),
+        (("batch_idx % 3 == 2:", "random.random() < 0.3:"), "same batches on every rank"),
+        (("batch_idx % 3 == 2:", "tot_loss['frames'] > 99:"), "before the forward pass"),
+        (
+            ("    params.train_loss =", "    optimizer.step()\n    params.train_loss ="),
+            "not a plain part",
+        ),
+    ],
+    ids=["by size", "at random", "by frames", "updates after the loop"],
+)
+def test_an_accumulation_that_the_guard_would_change_is_left_alone(change, reason):
+    code = varied(change, code=ACCUMULATES)
+    result = patch_source(code, ["guard"])
+    assert result.code == code and reason in result.levels["guard"].left_out
+
+
+OUT_OF_REACH = {
+    "GAN": after(ZERO, "scaler.scale(model.loss_d).backward()", "scaler.step(optimizer_d)"),
+    "DeepSpeed": (BACKWARD, "model.backward(loss)"),
+    "Noam": ("torch.optim.Adam(", "Noam("),
+    "retry alone": ("    return loss, M", "    dist.all_reduce(loss)\n    return loss, M"),
+}
+
+
+@pytest.mark.parametrize("reason", OUT_OF_REACH)
+def test_what_no_guard_fits_gets_the_other_levels_and_no_recipe(reason):
+    result = patch_source(varied(OUT_OF_REACH[reason]))
+    assert "check_grad_scale(" in result.code and "Guard" not in result.code
+    why, _, rest = result.levels["guard"].left_out.partition("\n")
+    assert reason in why and "helpers" in rest and "Guard(" not in rest
 
 
 def test_statements_within_the_step_keep_their_side_of_the_update():
@@ -210,12 +248,8 @@ def test_the_scripts_own_names_are_not_shadowed():
     [
         ("assert loss.requires_grad is False", "print(batch_idx)"),
         ("params.valid_loss =", "params.last = loss\n    params.valid_loss ="),
-        (
-            "    for epoch in",
-            "    compute_validation_loss(params, model, valid_dl)\n    for epoch in",
-        ),
     ],
-    ids=["extra statement", "last loss", "called before the guard"],
+    ids=["extra statement", "last loss"],
 )
 def test_validation_that_does_more_is_left_to_the_user(change):
     result = patch_source(varied(change), ["guard"])
@@ -244,6 +278,12 @@ def test_the_guard_reaches_a_function_however_it_is_called(call):
         k == v for k, v in eval(f"bind{arguments})", {**given, "bind": bind}).arguments.items()
     )
     assert comments(code) == comments(before)
+
+
+def test_validation_that_also_runs_without_a_guard_keeps_its_loop_for_then():
+    call = "    compute_validation_loss(params, model, valid_dl)\n"
+    code = patch_source(varied(("    for epoch in", call + "    for epoch in")), ["guard"]).code
+    assert call in code and "guard.validate(" in code and "in enumerate(valid_dl)" in code
 
 
 def test_only_the_training_sampler_is_swapped():
@@ -280,13 +320,30 @@ def test_the_sampler_takes_every_argument_that_is_passed_on():
     assert set(inspect.signature(StableBucketingSampler).parameters) >= ARGUMENTS
 
 
+MEANS = {
+    "by its reduction": varied(('reduction="sum"', 'reduction="mean"')),
+    "by its last step": varied(
+        ("    return loss, M", "    loss = loss.mean()\n    return loss, M")
+    ),
+    "at the backward pass": varied((BACKWARD, "scaler.scale(loss / batch_size).backward()")),
+    "by how it is logged": FORMS["sums a dict"],
+}
+
+
+@pytest.mark.parametrize("code", MEANS.values(), ids=MEANS)
+def test_a_mean_is_recognised(code):
+    result = patch_source(code, ["guard"])
+    assert 'loss_reduction="mean"' in result.code and not result.levels["guard"].notes
+
+
 @pytest.mark.parametrize(
     "change, note",
     [
-        (('reduction="sum"', 'reduction="mean"'), 'loss_reduction="mean"'),
-        (('supervisions = batch["supervisions"]', "supervisions = batch"), "cannot split"),
-        (('batch["supervisions"]["text"]', 'batch["tokens"]'), "fails on an empty batch"),
-        (('batch["supervisions"]["text"]', 'batch["inputs"][0]'), "fails on an empty batch"),
+        (('reduction="sum"', "reduction=params.reduction"), 'loss_reduction="mean"'),
+        (
+            ("batch_size = len", 'print(batch["inputs"][0])\n        batch_size = len'),
+            "empty batch",
+        ),
         (("checkpoints = load_checkpoint_if", "checkpoints = my_load_checkpoint_if"), "resume("),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -294,8 +351,43 @@ def test_the_sampler_takes_every_argument_that_is_passed_on():
 def test_what_the_guard_cannot_know_is_pointed_out(change, note):
     result = patch_source(varied(change), ["guard"])
     (said,) = result.levels["guard"].notes
-    assert note in said and "guard.step(" in result.code
+    assert note in said and "guard.step(" in result.code and "GuardConfig" not in result.code
     assert ("guard.batches(" in result.code) == ("empty batch" not in note)
+
+
+def test_a_checkpoint_that_is_loaded_under_a_test_is_resumed_under_it():
+    load = "checkpoints = load_checkpoint_if"
+    code = varied(
+        (load, "if params.start_batch:\n        " + load),
+        ("if checkpoints:", "if params.start_batch and checkpoints:"),
+    )
+    assert "if params.start_batch:\n        guard.resume(checkpoints)" in patch_source(code).code
+
+
+def test_an_autocast_that_is_worked_out_from_params_goes_to_the_guard():
+    setting = "dtype, enabled = torch.bfloat16, params.use_fp16\n"
+    code = varied(
+        ("saved_bad_model = False\n", "saved_bad_model = False\n    " + setting),
+        (AUTOCAST, "torch.cuda.amp.autocast(dtype=dtype, enabled=enabled)"),
+    )
+    before, _, run = patch_source(code, ["guard"]).code.partition("def run(")
+    assert setting in run and setting not in before
+    assert "amp_dtype=dtype if enabled else None" in run
+
+
+def test_cudas_autocast_stays_off_where_the_script_finds_no_gpu():
+    code = varied((AUTOCAST, "torch.cuda.amp.autocast(enabled=bool(params.use_fp16))"))
+    assert "torch.float16 if scaler.is_enabled() else None" in patch_source(code).code
+
+
+def test_a_script_that_release_0_1_patched_gains_what_it_lacks():
+    old = (Path(__file__).parents[1] / "stored/v1/patched/all/train.py.txt").read_text()
+    assert patch_source(old).code == old
+    first = 'first = batch["supervisions"]["cut"][0].id\n        batch_size = len'
+    old = varied(("guard.batches(train_dl)", "train_dl"), ("batch_size = len", first), code=old)
+    new = patch_source(old).code
+    assert "guard.batches(train_dl)" in new and 'if len(batch["supervisions"]["cut"])' in new
+    assert patch_source(new).code == new
 
 
 def test_a_log_line_survives_a_batch_with_no_cuts():

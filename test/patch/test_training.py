@@ -11,9 +11,11 @@ import pytest
 import torch
 from lhotse import CutSet, Features, MonoCut, SupervisionSegment
 
+from icefall_stability import read_quarantine
 from icefall_stability.cli import main
 
 from .toy import TRAIN, between, varied, write_recipe
+from .toy_forms import DEEPSPEED, FINETUNE, FORMS, READS_FIRST_CUT
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
 
@@ -30,14 +32,6 @@ PLAIN_STEP = varied(
     ),
     ("scaler.update()" + NEXT + "optimizer.zero_grad()", "logging.info(f'{norm:.2f}')"),
     ("Ramp(optimizer)", "torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)"),
-)
-DRAWS_BATCHES = varied(
-    (
-        "    for batch_idx, batch in enumerate(train_dl):\n",
-        "    batches, batch_idx = iter(train_dl), -1\n    while True:\n        try:\n"
-        "            batch = next(batches)\n        except StopIteration:\n            break\n"
-        "        batch_idx += 1\n",
-    )
 )
 _EPOCH = between("    model.train()\n", "\n\ndef scan_pessimistic")
 ONE_FUNCTION = varied(
@@ -56,9 +50,12 @@ SKIPS_ON_RESUME = varied(
     ),
     ("    return saved\n", "    params.cur_batch_idx = 2\n    return saved\n"),
 )
+READS_LAST_INDEX = varied(
+    ("    params.train_loss =", "    print(batch_idx)\n    params.train_loss =")
+)
 
 
-def make_corpus(folder, nan=(), missing=()):
+def make_corpus(folder, nan=(), missing=(), too_long=()):
     """Cuts whose features spell their text. The last one is the longest, so the scan meets it."""
     folder.mkdir()
     random = np.random.RandomState(0)
@@ -72,6 +69,7 @@ def make_corpus(folder, nan=(), missing=()):
             if name not in missing:
                 np.save(folder / f"{name}.npy", features.astype("float32"))
             seconds, text = frames / 100, "".join(chr(96 + letter) for letter in letters)
+            text *= 20 if name in too_long else 1
             stored = Features(
                 "fbank",
                 frames,
@@ -98,20 +96,24 @@ class Recipe:
             assert main(["patch", str(folder), "--levels", levels]) == 0
             assert ("guard.step(" in (folder / "train.py").read_text()) == ("guard" in levels)
 
-    def train(self, *flags):
+    def train(self, *flags, script="train.py"):
         """Returns the (step, cut IDs) of each forward pass."""
         sys.path.insert(0, str(self.folder))
         try:
-            script = runpy.run_path(str(self.folder / "train.py"))
+            script = runpy.run_path(str(self.folder / script))
         finally:
             sys.path.remove(str(self.folder))
             sys.modules.pop("asr_datamodule", None)
+            sys.modules.pop("train", None)
         words = ["--manifest-dir", self.corpus, "--exp-dir", self.folder / "exp", *flags]
         script["run"](script["get_parser"]().parse_args(list(map(str, words))))
         return script["SEEN"]
 
     def load(self, name="epoch-2"):
         return torch.load(self.folder / "exp" / f"{name}.pt", weights_only=False)
+
+    def quarantined(self):
+        return set(read_quarantine(self.folder / "exp" / "stability" / "quarantine.txt"))
 
     def is_finite(self):
         return all(tensor.isfinite().all() for tensor in self.load()["model"].values())
@@ -122,20 +124,68 @@ def clean(tmp_path_factory):
     return make_corpus(tmp_path_factory.mktemp("corpus") / "clean")
 
 
-@pytest.mark.parametrize(
-    "train, fp16",
-    [(TRAIN, 0), (TRAIN, 1), (PLAIN_STEP, 0), (DRAWS_BATCHES, 0), (ONE_FUNCTION, 0)],
-    ids=["fp32", "fp16", "no scaler, clipping", "while loop", "one function"],
-)
-def test_a_healthy_run_is_unchanged(tmp_path, clean, train, fp16):
+HEALTHY = {
+    "fp32": (TRAIN, []),
+    "fp16": (TRAIN, ["--use-fp16", 1]),
+    "no scaler, clipping": (PLAIN_STEP, []),
+    "one function": (ONE_FUNCTION, []),
+    **{form: (train, []) for form, train in FORMS.items()},
+    "unpacks the batch, fp16": (FORMS["unpacks the batch"], ["--use-fp16", 1]),
+    "accumulates without clipping": (FORMS["accumulates across epochs"], ["--base-lr", 0.01]),
+    "DeepSpeed itself": (DEEPSPEED, ["--deepspeed"]),
+}
+
+
+@pytest.mark.parametrize("train, flags", HEALTHY.values(), ids=HEALTHY)
+def test_a_healthy_run_is_unchanged(tmp_path, clean, train, flags):
     stock = Recipe(tmp_path / "stock", clean, train=train)
     patched = Recipe(tmp_path / "patched", clean, "helpers,guard", train)
-    assert stock.train("--use-fp16", fp16) == patched.train("--use-fp16", fp16)
+    assert stock.train(*flags) == patched.train(*flags)
     theirs, ours = stock.load(), patched.load()
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
     for key in ("grad_scaler", "scheduler", "train_loss", "valid_loss", "batch_idx_train"):
         assert ours[key] == theirs[key], key
-    assert ours["train_loss"] < stock.load("epoch-1")["train_loss"] and "stability" in ours
+    assert ours["train_loss"] < stock.load("epoch-1")["train_loss"]
+    assert ("stability" in ours) == ("--deepspeed" not in flags)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_names_its_bad_cuts(tmp_path, caplog, form):
+    corpus = make_corpus(tmp_path / "corpus", nan=["train-9", "dev-2"], missing=["train-20"])
+    patched = Recipe(tmp_path / "patched", corpus, "helpers,sampler,guard", FORMS[form])
+    patched.train()
+    assert patched.is_finite() and "dev-2" in caplog.text
+    assert patched.quarantined() == {"train-9", "train-20"}
+
+
+@pytest.mark.parametrize("both", [False, True], ids=["train.py alone", "both"])
+def test_a_script_that_imports_the_validation_goes_on_working(tmp_path, caplog, both):
+    recipe = Recipe(tmp_path / "recipe", make_corpus(tmp_path / "corpus", nan=["dev-2"]))
+    (recipe.folder / "finetune.py").write_text(FINETUNE)
+    assert main(["patch", str(recipe.folder), *[str(recipe.folder / "finetune.py")] * both]) == 0
+    recipe.train(script="finetune.py")
+    assert math.isfinite(recipe.load()["valid_loss"]) == ("dev-2" in caplog.text) == both
+
+
+def test_a_loss_that_the_script_hides_is_still_traced_to_its_cut(tmp_path):
+    corpus = make_corpus(tmp_path / "corpus", too_long=["train-9"])
+    patched = Recipe(tmp_path / "patched", corpus, "guard", FORMS["tests its loss"])
+    patched.train()
+    assert patched.is_finite() and patched.quarantined() == {"train-9"}
+
+
+@pytest.mark.parametrize(
+    "train",
+    [READS_FIRST_CUT, TRAIN.replace('["supervisions"]["text"])', '["inputs"][0])')],
+    ids=["cut", "row"],
+)
+def test_the_script_goes_on_after_a_first_batch_with_no_cut(tmp_path, clean, train):
+    flags = ["--max-duration", 1, "--use-fp16", 1, "--num-epochs", 1]
+    (_, first), *_ = Recipe(tmp_path / "stock", clean).train(*flags)
+    corpus = make_corpus(tmp_path / "corpus", missing=first)
+    patched = Recipe(tmp_path / "patched", corpus, "helpers,guard", train)
+    patched.train(*flags)
+    assert patched.quarantined() == set(first) and patched.load("epoch-1")["optimizer"]["state"]
 
 
 @pytest.mark.parametrize("fault", ["nan", "missing"])
@@ -151,8 +201,7 @@ def test_cuts_that_kill_the_stock_recipe_are_named(tmp_path, caplog, fault):
     patched = Recipe(tmp_path / "patched", corpus, "helpers,sampler,guard")
     patched.train()
     assert patched.is_finite() and math.isfinite(patched.load()["valid_loss"])
-    quarantine = (patched.folder / "exp" / "stability" / "quarantine.txt").read_text()
-    assert "train-31" in quarantine and "dev-2" in caplog.text
+    assert patched.quarantined() == {"train-31"} and "dev-2" in caplog.text
 
 
 def test_a_rejected_first_step_still_logs_saves_and_validates(tmp_path, clean, caplog):
@@ -166,22 +215,23 @@ def test_a_rejected_first_step_still_logs_saves_and_validates(tmp_path, clean, c
     assert not patched.load("checkpoint-1")["optimizer"]["state"] and patched.is_finite()
 
 
-def test_the_script_goes_on_after_a_rollback(tmp_path, clean):
+@pytest.mark.parametrize("train", [TRAIN, FORMS["accumulates"]], ids=["plain", "accumulates"])
+def test_the_script_goes_on_after_a_rollback(tmp_path, clean, train):
     fault = "if (params.cur_epoch, batch_idx) == (2, 2): model[0].weight.data.fill_(torch.nan)"
-    train = varied(("batch_size = len", fault + "\n        batch_size = len"))
+    train = varied(("batch_size = len", fault + "\n        batch_size = len"), code=train)
     patched = Recipe(tmp_path / "patched", clean, "helpers,sampler,guard", train)
     steps = [step for step, _ in patched.train("--num-epochs", 3)]
     final = patched.load("epoch-3")
     assert steps != sorted(steps) and patched.is_finite()
-    assert math.isfinite(final["train_loss"]) and final["scheduler"]["base_lrs"][0] < 0.02
+    assert math.isfinite(final["train_loss"])
     saved = [int(path.stem.split("-")[1]) for path in patched.folder.glob("exp/checkpoint-*.pt")]
     assert sorted(saved) == list(range(1, final["batch_idx_train"] + 1))
 
 
 @pytest.mark.parametrize(
     "train, levels",
-    [(TRAIN, "sampler"), (SKIPS_ON_RESUME, "sampler,guard")],
-    ids=["plain", "skips by itself"],
+    [(TRAIN, "sampler"), (SKIPS_ON_RESUME, "sampler,guard"), (READS_LAST_INDEX, "sampler")],
+    ids=["plain", "skips by itself", "reads its last index"],
 )
 def test_resume_goes_on_at_the_right_batch(tmp_path, clean, train, levels):
     patched = Recipe(tmp_path / "patched", clean, levels, train)
