@@ -35,6 +35,13 @@ class Cause(str, Enum):
     NON_FINITE = "non_finite"
     PRECISION = "precision"
     LOSS = "loss"
+    DEAF = "deaf"
+    GROWTH = "growth"
+    OPTIMIZER = "optimizer"
+    SPIKES = "spikes"
+    DEVICE = "device"
+    NO_BATCH = "no_batch"
+    REJECTED = "rejected"
     CUTS = "cuts"
     IDLE = "idle"
 
@@ -44,7 +51,14 @@ CAUSES = {
     Cause.SCALE: "grad_scale is too small (under 1e-05): gradients keep overflowing",
     Cause.NON_FINITE: "The loss or its gradient keeps being non-finite",
     Cause.PRECISION: "Activations overflow in half precision, and are finite in fp32",
-    Cause.LOSS: "The loss stays far above its best, and above where it started",
+    Cause.LOSS: "The loss stays far above that of the best snapshot, on the same batches",
+    Cause.DEAF: "The model is dead: its loss no longer depends on the audio",
+    Cause.GROWTH: "The model is running away: its gradient norm keeps growing, and it gets worse",
+    Cause.OPTIMIZER: "The optimizer's state is huge or not finite",
+    Cause.SPIKES: "Huge gradients were applied before they could be told from normal ones",
+    Cause.DEVICE: "Verified weights keep failing on a batch that has passed before",
+    Cause.REJECTED: "The final model fails the script's own check",
+    Cause.NO_BATCH: "An epoch had no batch",
     Cause.CUTS: "Too many cuts are bad",
     Cause.IDLE: "No cut was left to train on, step after step",
 }
@@ -148,9 +162,54 @@ class FiniteInFp32(Event):
     module: str | None
     rank: int
     batch: Shape
+    redone: bool
 
     def __str__(self) -> str:
-        return f"Not finite in half precision but finite in fp32{first_seen(self.module)}; skipped."
+        outcome = "trained on in fp32" if self.redone else "skipped"
+        return (
+            f"Not finite in half precision but finite in fp32{first_seen(self.module)}; {outcome}."
+        )
+
+
+@dataclass(frozen=True)
+class PrecisionChanged(Event):
+    kind, keys = "precision_change", "fp32_blocks"
+    fp32_blocks: Sequence[str]
+    """Those that are added; none for a change to bf16."""
+
+    def __str__(self) -> str:
+        blocks = ", ".join(block or "the whole model" for block in self.fp32_blocks)
+        return (
+            "The model is healthy, but has outgrown half precision. Training goes on "
+            f"{f'with {blocks} in fp32' if blocks else 'in bf16'}, at the same rate."
+        )
+
+
+@dataclass(frozen=True)
+class Retried(Event):
+    kind, keys = "retry", "reason count rank"
+    reason: CutFault
+    count: int
+    rank: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason.value} on rank {self.rank}, and none when the same pass was tried again."
+            f" That rank has had {self.count} such fault(s); many point to its device."
+        )
+
+
+@dataclass(frozen=True)
+class DeviceFailing(Event):
+    kind, keys = "device", "where"
+    where: str
+    patience: int
+
+    def __str__(self) -> str:
+        return (
+            f"Verified weights fail on a batch that has passed before, on {self.where}. Nothing is"
+            f" rolled back or blamed. Up to {self.patience} steps are skipped until it works."
+        )
 
 
 @dataclass(frozen=True)
@@ -183,31 +242,49 @@ class SpikeSkipped(Event):
 
 
 @dataclass(frozen=True)
-class Drifting(Event):
-    kind, keys = "drift", "snapshot"
-    updates: int
-    best: float
-    now: float
-    task_changed: bool
+class Suspected(Event):
+    kind, level = "suspect", logging.INFO
+    ratio: float
+    best_step: int
     snapshot: str
 
     def __str__(self) -> str:
-        advice = "look at the data and the loss" if self.task_changed else "consider a lower rate"
         return (
-            f"The loss has been rising for {self.updates} updates, from {self.best:.4g} to "
-            f"{self.now:.4g} an input frame. Training goes on; {advice}. The last good snapshot "
-            f"is {self.snapshot}"
+            f"On recent batches the loss is {self.ratio:.3g} times that of the weights of step "
+            f"{self.best_step}. Training goes on, and is rolled back unless this heals."
         )
 
 
 @dataclass(frozen=True)
-class EpochEndsBadly(Event):
-    kind = "drift"
+class Drifting(Suspected):
+    kind, keys, level = "drift", "snapshot", logging.WARNING
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} The last good snapshot is {self.snapshot}"
+
+
+@dataclass(frozen=True)
+class Cleared(Event):
+    kind, level = "cleared", logging.INFO
+    ratio: float
+
+    def __str__(self) -> str:
+        return f"The loss is back at {self.ratio:.3g} times that of the best snapshot."
+
+
+@dataclass(frozen=True)
+class RateCut(Event):
+    kind, keys = "rate_cut", "base_lr_before base_lr"
+    base_lr_before: float
+    base_lr: float
+    ratio: float
+    growth: float
 
     def __str__(self) -> str:
         return (
-            "The epoch ends with a loss above where the run started, too soon to tell if it "
-            "will last. If this was the last epoch, use an earlier checkpoint."
+            f"The model is running away: its gradient norm has grown {self.growth:.2g}-fold, and "
+            f"its loss is {self.ratio:.3g} times that of the best snapshot. Training goes on from "
+            f"here, base_lr {self.base_lr_before:g} -> {self.base_lr:g}."
         )
 
 
@@ -223,11 +300,65 @@ class RolledBack(Event):
     set_aside: Sequence[str]
 
     def __str__(self) -> str:
+        rate = f"with a warm-up of {self.warm_up} updates" if self.warm_up else "unchanged"
         moved = f" Set aside: {', '.join(self.set_aside)}." if self.set_aside else ""
         return (
             f"{CAUSES[self.cause]}{first_seen(self.module)}. Back to step {self.to_step}, base_lr "
-            f"{self.base_lr_before:g} -> {self.base_lr:g}, with a warm-up of {self.warm_up} "
-            f"updates.{moved}"
+            f"{self.base_lr_before:g} -> {self.base_lr:g}, {rate}.{moved}"
+        )
+
+
+@dataclass(frozen=True)
+class MakingUp(Event):
+    kind, keys = "make_up", "steps"
+    steps: int
+
+    def __str__(self) -> str:
+        return f"This epoch goes on for {self.steps} more steps, to make up for those lost."
+
+
+@dataclass(frozen=True)
+class EpochRewritten(Event):
+    kind, level = "epoch_file", logging.INFO
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"The run is back where epoch {self.epoch} ended, and writes its file anew."
+
+
+@dataclass(frozen=True)
+class Running(Event):
+    kind, level = "running", logging.DEBUG
+
+    def __str__(self) -> str:
+        return "Training goes on."
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    kind, keys, level = "verdict", "rollbacks lost owed base_lr checkpoint", logging.INFO
+    ratio: float | None
+    quarantined: str
+    rollbacks: int
+    lost: int
+    owed: int
+    base_lr: float
+    asked_lr: float
+    checkpoint: str | None
+
+    def __str__(self) -> str:
+        verdict = "The final weights are finite; there was no batch to audit them on."
+        if self.ratio is not None:
+            verdict = (
+                f"The final weights are sound: their loss is {self.ratio:.2f} times that of the "
+                "best snapshot."
+            )
+        owed = f", and {self.owed} are still owed: add epochs" if self.owed else ""
+        cut = f", lowered from {self.asked_lr:g}" if self.base_lr < self.asked_lr else ""
+        return (
+            f"{verdict}\n  In quarantine: {self.quarantined}.\n  Rollbacks: {self.rollbacks}. Of "
+            f"{self.lost} lost steps, {self.lost - self.owed} were made up{owed}. base_lr is "
+            f"{self.base_lr:g}{cut}.\n  Checkpoint to use: {self.checkpoint or 'the last one'}"
         )
 
 
@@ -251,11 +382,9 @@ class Aborted(Event):
 class SnapshotFailed(Event):
     kind = "snapshot_failed"
     error: str
-    in_memory: bool
 
     def __str__(self) -> str:
-        outcome = "It is kept in memory" if self.in_memory else "The older ones stay"
-        return f"{self.error}. {outcome}; free some disk space."
+        return f"{self.error}. It is kept in memory; free some disk space."
 
 
 @dataclass(frozen=True)

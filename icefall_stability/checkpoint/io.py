@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import zipfile
 from collections.abc import Container, Mapping, Sequence
@@ -163,6 +164,12 @@ def read(path: Path) -> dict[str, Any]:
     except Exception as error:
         raise InputError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
     return checkpoint
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """A checkpoint's ``model``. From torch 2.1 on, the rest of the file is not even read."""
+    lazily: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
+    return torch.load(str(path), map_location="cpu", weights_only=False, **lazily)["model"]
 
 
 def write(checkpoint: Mapping[str, Any], path: Path, *, sync: bool = True) -> None:

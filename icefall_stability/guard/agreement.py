@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..distributed import RankGroup
 from ..err import StabilityError
+from .local.audit import Auditor
 from .local.batch import CutBatch
 from .local.diagnose import diagnose
 from .local.forward import Forward, LossFn, Pass
@@ -17,18 +18,20 @@ from .policy.steps import too_big
 
 
 class _Row(NamedTuple):
-    """One rank's numbers. The first four are measured on the device."""
+    """One rank's numbers. The first five are measured on the device."""
 
     loss: float
     norm: float
     buffers: float
     scale: float
+    first_norm: float
     raised: float = 0
     cuts: float = 0
     frames: float = 0
     has_news: float = 0
     ended: float = 0
     snapshot_gone: float = 0
+    dev_rose: float = 0
     size: float = 0
     longest: float = 0
     shortest: float = 0
@@ -37,12 +40,12 @@ class _Row(NamedTuple):
 class Agreement:
     """All ranks must call each method together."""
 
-    def __init__(self, ranks: RankGroup, forward: Forward) -> None:
+    def __init__(self, ranks: RankGroup, forward: Forward, auditor: Auditor) -> None:
         self._ranks = ranks
         self._forward = forward
+        self._auditor = auditor
         self.news = RankReport()
         """What this rank's loader and validation have found since the last step."""
-        self.last_good_batch: CutBatch | None = None
 
     def gradient(
         self, batch: CutBatch, loss_fn: LossFn, state: State, step: int, snapshot_gone: bool
@@ -50,26 +53,31 @@ class Agreement:
         """Leave this rank's gradient in ``.grad``. Returns its pass, and what all have seen."""
         forward, mine, self.news = self._forward, self.news, RankReport()
         known = [size[:2] for size in too_big(state, step)] if state.too_big else []
-        forward.begin(known)
+        forward.begin(known, state.precision)
         rows, bad_input = forward.screen(batch, batch.without(state.quarantine.notes))
         mine.bad_data += bad_input
         own = forward.run(batch, rows, loss_fn, backward=True)
         has_news = bool(mine.bad_data or mine.validation or forward.too_big[len(known) :])
         shape = batch.shape()
-        table, used = self._exchange(own, batch, has_news, 0, snapshot_gone, *shape.values())
+        table, used = self._exchange(
+            own, batch, has_news, 0, snapshot_gone, state.dev_rose, *shape.values()
+        )
         first = table[0]
-        flaws = [forward.flaw(bool(r.raised), r.loss, r.norm, r.buffers) for r in table]
+        flaws = [forward.flaw(bool(r.raised), r.loss, r.norm, r.buffers, r.scale) for r in table]
 
         reports: Sequence[RankReport] = ()
         if any(flaws) or any(row.has_news for row in table):
             if flaw := flaws[self._ranks.rank]:
-                own = diagnose(forward, batch, loss_fn, own, flaw, mine, self.last_good_batch)
+                own = diagnose(
+                    forward, batch, loss_fn, own, flaw, mine, self._auditor.last_good_batch
+                )
             mine.clean, mine.shape = len(own.rows), shape
             mine.too_big = forward.too_big[len(known) :]
             reports = self._ranks.gather(mine)
             if any(flaws):
                 table, used = self._exchange(own, batch)
 
+        self._auditor.offer(batch, own.rows, loss_fn)
         cuts, frames = sum(r.cuts for r in table), max(sum(r.frames for r in table), 1)
         loss = sum(r.loss for r in table)
         summed = sum(r.loss * r.cuts for r in table) if forward.mean else loss
@@ -81,6 +89,9 @@ class Agreement:
             shape=dict(zip(shape, map(int, first[-len(shape) :]))),
             used=used,
             snapshot_gone=bool(first.snapshot_gone),
+            buffers=max(r.buffers for r in table),
+            deaf=not any(r.first_norm for r in table),
+            dev_rose=bool(first.dev_rose),
         )
 
     def end_of_data(self) -> None:

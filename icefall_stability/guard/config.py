@@ -41,16 +41,26 @@ class GuardConfig:
     """Rollbacks in the whole run, restarts included."""
 
     back_off: float = 0.5
-    """Factor on the rate at a rollback, off icefall's ladder; squared after a quick failure."""
+    """Factor on the rate where it is the cause; squared for growth or a quick failure."""
 
     min_base_lr: float | None = None
-    """The lowest rate to try. None: 0.02 for a run begun on the ladder, else 1/1000 of its rate."""
+    """The lowest rate to try. None: 1/1000 of the first, or icefall's 0.02 for ScaledAdam begun
+    between that and 0.05, unless the model is seen to run away."""
 
     snapshot_every: int = 50
     """Updates between snapshots at first. The gap doubles as the run grows, up to 64-fold."""
 
     max_snapshots: int = 6
-    """Snapshots kept on disk, the start included."""
+    """Snapshots kept on disk, the best included."""
+
+    make_up: bool = True
+    """Whether ``Guard.batches`` goes on until the steps lost to rollbacks are repaid."""
+
+    max_rollback_steps: int | None = None
+    """Stop rather than go back further than this. None: as far as it takes."""
+
+    change_precision: bool = True
+    """Whether a healthy model that outgrows fp16 goes on in bf16, or partly in fp32."""
 
     def __post_init__(self) -> None:
         def positive(value: float | None) -> bool:
@@ -72,6 +82,7 @@ class GuardConfig:
             "min_base_lr": (positive(self.min_base_lr), "a positive number, or None"),
             "snapshot_every": whole(self.snapshot_every, 1),
             "max_snapshots": whole(self.max_snapshots, 3),
+            "max_rollback_steps": whole(self.max_rollback_steps or 0, 0),
         }
         for name, (valid, expected) in rules.items():
             if not valid:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import logging
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,20 +21,25 @@ from ..lr.backoff import is_scaled_adam
 from . import state as stored
 from .act.executor import Executor
 from .act.optimization import Optimization
+from .act.rollbacks import Rollbacks
 from .act.schedules import Schedule
 from .act.snapshots import Snapshots
-from .act.training_state import TrainingState
+from .act.trials import Trials
 from .agreement import Agreement
 from .config import GuardConfig
 from .listeners.incidents import IncidentFile
 from .listeners.log import log
+from .listeners.status import StatusFile
+from .local.audit import Auditor
 from .local.batch import CutBatch, SelectRows
 from .local.forward import Forward, LossFn
 from .local.loader import Loaders
+from .local.tensors import BuffersAndRng
 from .local.validation import Validator
 from .policy import observations as seen
-from .policy.actions import Done
+from .policy.actions import Done, Rejection
 from .policy.decide import decide
+from .policy.quarantine import BadCut
 from .policy.resume import fresh
 from .policy.state import Setup
 from .quarantine import FILENAME, QuarantineFile
@@ -53,13 +60,14 @@ class Guard:
       scheduler: Eden, or one of torch's schedulers that is stepped at each update.
       scaler: A ``GradScaler``, enabled or not.
       exp_dir: Rank 0 keeps snapshots, incidents and the quarantine in ``<exp_dir>/stability``.
-      params: icefall's ``params``. The guard reads ``base_lr``, ``cur_epoch`` and
+      params: icefall's ``params``. The guard reads ``base_lr``, ``cur_epoch``, ``num_epochs`` and
         ``batch_idx_train`` (which you raise before each step, and a rollback rewinds), and
         keeps its own state in ``params["stability"]``.
       model_avg: icefall's running average, which a rollback restores.
       amp_dtype: Run ``loss_fn`` under autocast to this type.
       select_rows: ``select_rows(batch, rows)`` returns a batch with only those rows. Give it if
         your batches are not laid out as lhotse's are.
+      listeners: Each is called on this rank with every event. An error in one is only logged.
 
     >>> import tempfile
     >>> model = nn.Linear(2, 1)
@@ -87,6 +95,7 @@ class Guard:
         amp_dtype: torch.dtype | None = None,
         config: GuardConfig = GuardConfig(),  # noqa: B008 (frozen)
         select_rows: SelectRows | None = None,
+        listeners: Iterable[Callable[[Event], None]] = (),
     ) -> None:
         bare = unwrap(model)
         check_optimizer(optimizer, config)
@@ -96,13 +105,15 @@ class Guard:
         script = self._script = Script(params)
         schedule = self._schedule = Schedule(optimizer, scheduler)
         optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
-        forward = Forward(bare, optimization, amp_dtype, config.loss_reduction == "mean")
-        training = TrainingState(bare, model_avg, optimization, schedule, script)
+        forward = self._forward = Forward(bare, optimization, amp_dtype, config)
+        auditor = self._auditor = Auditor(forward)
         snapshots = self._snapshots = Snapshots(Path(exp_dir))
+        trials = self._trials = Trials(ranks, forward, auditor, optimization, snapshots)
+        rollbacks = Rollbacks(ranks, (bare, model_avg), optimization, schedule, snapshots, script)
         self._executor = Executor(
-            ranks, forward, optimization, schedule, training, snapshots, script
+            ranks, forward, auditor, optimization, schedule, script, trials, rollbacks
         )
-        self._agreement = Agreement(ranks, forward)
+        self._agreement = Agreement(ranks, forward, auditor)
         self._validator = Validator(forward, self._tell_of_dev_cuts)
         self._loaders = Loaders(select_rows)
         self._select_rows = select_rows
@@ -110,7 +121,9 @@ class Guard:
         self._listeners: list[Callable[[Event], None]] = [log]
         if ranks.rank == 0:
             incidents = IncidentFile(snapshots.folder / "incidents.jsonl", script.params)
-            self._listeners += [self._quarantine_file, incidents]
+            status = StatusFile(snapshots.folder / "status.json", lambda: self._state)
+            self._listeners += [self._quarantine_file, incidents, status]
+        self._listeners += listeners
 
         lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
         if not lr > 0:
@@ -120,7 +133,7 @@ class Guard:
         step = script.params.get("batch_idx_train", 0)
         self._state = fresh(uuid.uuid4().hex, self._setup, step, self._stock_lr_ratio({}))
         self._begun = self._resumed = False
-        self._rollbacks_on_disk = 0
+        self._rollbacks_on_disk = self._steps_taken = self._epochs_begun = 0
         saved = script.params.get("stability")
         ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
         self._read_quarantine()
@@ -148,17 +161,53 @@ class Guard:
         Meanwhile its sampler's ``state_dict()`` counts the batches that you have been given,
         not those fetched ahead. A batch can be left with no cut: call :meth:`step` all the same,
         so that the ranks stay together.
+
+        After a rollback it goes on past the loader's end, in a new order, until the lost steps
+        are made up. In the last epoch it ends with what :meth:`finish` does, and can then still
+        roll back and make up.
+
+        Raises:
+          TrainingAborted: The epoch has no batch, or recovery has failed.
+
+        >>> import tempfile
+        >>> from icefall_stability.testing import NanWeight, inject
+        >>> model, loader = nn.Linear(2, 1), [torch.ones(2)] * 10
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     for n, batch in enumerate(guard.batches(loader), start=1):
+        ...         _ = guard.step(*inject([NanWeight(4)], n, batch, lambda m, x: m(x).square()))
+        >>> n, guard.rollbacks  # the four steps that were lost are made up
+        (14, 1)
         """
-        hidden = self._state.quarantine.not_to_load()
-        for batch, unreadable in self._loaders.iterate(loader, hidden):
-            self._agreement.news.bad_data += unreadable
-            if unreadable and self._ranks.world_size == 1:
-                self._settle(seen.Unreadable(unreadable, batch.shape()))
-            kept = batch.without(self._state.quarantine.notes)
-            yield batch.batch if len(kept) == len(batch) else batch.take(kept)
-        self._agreement.end_of_data()
-        if self._begun:
-            self._settle(seen.EpochEnded(self._executor.bad_weight()))
+        script, steps_before = self._script, self._steps_taken
+        resumed = not (self._epochs_begun or self._steps_taken) and self._state.progress.step > 0
+        self._epochs_begun += 1
+        self._settle(seen.EpochBegan(script.epoch, resumed))
+        drawn, can_go_on = 0, True
+        if self._state.make_up.passes:
+            yield from self._further_pass(loader)
+        else:
+            for batch in self._loaders.iterate(loader, self._state.quarantine.not_to_load()):
+                drawn += 1
+                yield from self._hand_over(*batch)
+        if drawn and self._steps_taken == steps_before and not resumed:
+            return  # this was no training loop
+        self._begin()
+        while True:
+            self._agreement.end_of_data()
+            last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
+            empty = not (drawn or resumed)
+            done = self._settle(
+                seen.DataEnded(self._trials.flaw(), empty, can_go_on, script.epochs_left(), last)
+            )
+            if done.another_pass:
+                steps_before = self._steps_taken
+                yield from self._further_pass(loader)
+                can_go_on = self._steps_taken > steps_before
+            elif done.reason:
+                self._settle(seen.BatchTaken())
+            else:
+                return self._auditor.note_save()
 
     def step(self, batch: Any, loss_fn: LossFn, *, update: bool | None = None) -> Step:
         """Train on one batch: forward, backward, scaler, optimizer, scheduler and ``zero_grad``.
@@ -174,8 +223,8 @@ class Guard:
         Raises:
           TrainingAborted: Recovery has failed. The message is a report.
         """
-        if not self._begun:
-            self._begin()
+        self._begin(in_step=True)
+        self._steps_taken += 1
         state, rows, optimization = (
             self._state,
             CutBatch(batch, self._select_rows),
@@ -184,15 +233,17 @@ class Guard:
         step = self._script.next_step(state.progress.step, holds=update is False)
         gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
         self._write_history()
-        optimization.refresh()
+        if optimization.refresh():  # a module was added
+            self._forward.buffers = BuffersAndRng(self._forward.model, optimization.device)
+            gone = True
         own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
-        self._executor.work = (rows, own.rows, loss_fn)
+        saves = self._script.is_due("save_every_n", step)
         is_full = optimization.held + 1 >= self._setup.config.accumulate
         done = self._settle(
             gradient._replace(
                 held=optimization.held,
                 completes_update=is_full if update is None else update,
-                may_be_saved=self._script.may_save(step),
+                may_be_saved=saves or self._script.is_due("average_period", step),
             )
         )
         if update and optimization.held:  # this batch was rejected; the others still count
@@ -200,10 +251,35 @@ class Guard:
             done = flushed if flushed.reason else done._replace(applied=True)
         if done.raises:
             raise own.error or TrainingAborted(done.raises)
-        if done.reason is None and len(own.rows) == len(rows) > 0:
-            self._agreement.last_good_batch = rows
+        if saves or done.reason is Rejection.DIVERGENCE:
+            self._auditor.note_save()
         info = own.info if own.loss is not None else NoInfo()
         return outcome(done, gradient.loss, info, optimization.last_norm)
+
+    def finish(self, problem: str | None = None) -> None:
+        """Audit the final weights, and log the verdict. All ranks must call.
+
+        :meth:`batches` does this by itself where ``params`` has ``cur_epoch`` and ``num_epochs``.
+
+        Args:
+          problem: What a check of your own has found wrong with the model. The run then ends as
+            stopped, with these words.
+
+        Raises:
+          TrainingAborted: They are not sound. The model is left at its last good point.
+
+        >>> import tempfile
+        >>> model = nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     _ = guard.step(torch.ones(2), lambda model, x: model(x).square())
+        ...     _ = nn.init.constant_(model.bias, 1000.0)
+        ...     guard.finish()
+        Traceback (most recent call last):
+        icefall_stability.err.TrainingAborted: ...The final weights are not sound...
+        """
+        self._begin()
+        self._settle(seen.Finishing(problem))
 
     def flush(self) -> bool:
         """Apply an unfinished accumulation now, and return whether the weights changed.
@@ -221,7 +297,9 @@ class Guard:
         Returns:
           The summed info, or the summed loss if there is no info. None if most cuts failed.
         """
-        return self._validator.total(self._loaders.iterate(loader, frozenset()), loss_fn)
+        total, loss = self._validator.total(self._loaders.iterate(loader, frozenset()), loss_fn)
+        self._settle(seen.Validated(loss))
+        return total
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data with a version field; the same as ``params["stability"]``."""
@@ -272,18 +350,42 @@ class Guard:
     def _emit(self, events: Iterable[Event]) -> None:
         for event in events:
             for listener in self._listeners:
-                listener(event)
+                try:
+                    listener(event)
+                except Exception:
+                    logging.exception(f"Stability guard: the listener {listener!r} failed.")
 
-    def _begin(self) -> None:
+    def _further_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
+        make_up, hidden = self._state.make_up, self._state.quarantine.not_to_load()
+        if not make_up.owed:
+            return
+        batches = self._loaders.iterate_again(loader, hidden, make_up.passes, make_up.drawn)
+        with contextlib.closing(batches):
+            for batch in batches:
+                yield from self._hand_over(*batch)
+                if not self._state.make_up.owed:
+                    return
+
+    def _hand_over(self, batch: CutBatch, unreadable: list[BadCut]) -> Iterator[Any]:
+        self._agreement.news.bad_data += unreadable
+        if unreadable and self._ranks.world_size == 1:
+            self._settle(seen.Unreadable(unreadable, batch.shape()))
+        kept = batch.without(self._state.quarantine.notes)
+        yield batch.batch if len(kept) == len(batch) else batch.take(kept)
+        if self._state.make_up.epochs_ahead:
+            self._settle(seen.BatchTaken())
+
+    def _begin(self, in_step: bool = False) -> None:
         """Before the first step, by when the script has restored all that it will."""
+        if self._begun:
+            return
         self._begun = True
         self._settle(self._schedule.found(None if self._resumed else self._stock_lr_ratio({})))
         self._optimization.zero_grad()
         counter = self._script.params.get("batch_idx_train")
         gone = self._ranks.on_rank_zero(lambda: self._snapshots.newest_is_gone(self._state))
-        self._settle(
-            seen.Began(counter - 1 if counter else None, gone, self._executor.bad_weight())
-        )
+        step = counter - in_step if counter else None
+        self._settle(seen.Began(step, gone, self._schedule.rates(1.0).last_lr_ratio))
 
     def _stock_lr_ratio(self, checkpoint: Mapping[str, Any]) -> float:
         asked_lr, key = self._setup.asked_lr, self._script.lr_key

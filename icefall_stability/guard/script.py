@@ -32,10 +32,19 @@ class Script:
         stays = holds and counter is not None
         return self.batch_idx_train or last_step + (not stays)
 
-    def may_save(self, step: int) -> bool:
-        """Whether icefall saves or averages the weights after this step."""
-        periods = (self.params.get("save_every_n"), self.params.get("average_period"))
-        return any(period and step % period == 0 for period in periods)
+    @property
+    def epoch(self) -> int | None:
+        return self.params.get("cur_epoch")
+
+    def epochs_left(self) -> int | None:
+        """After the present one, if the script counts from 1."""
+        planned = self.params.get("num_epochs")
+        return None if planned is None or self.epoch is None else planned - self.epoch
+
+    def is_due(self, period_key: str, step: int) -> bool:
+        """Whether icefall saves, or averages, after this step."""
+        period = self.params.get(period_key)
+        return bool(period) and step % period == 0
 
     def plain_entries(self) -> dict[str, Any]:
         """Those that a snapshot holds."""
@@ -45,6 +54,7 @@ class Script:
         """Put back the count of batches, and the best losses."""
         if self.params.get("batch_idx_train"):
             self._last_seen = self.params["batch_idx_train"] = step
+            self.batch_idx_train = self.batch_idx_train and step
         self.params.update({k: snapshot[k] for k in _REWOUND if k in self.params and k in snapshot})
 
     @staticmethod

@@ -5,44 +5,68 @@ The keys are written out, in the order of each type's fields, so that names in t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ..err import InputError, check_version
 from ..events import Cause
-from .policy.health import Trend
+from .policy.health import Health
 from .policy.quarantine import Quarantine
-from .policy.state import FailureCounts, Progress, Rates, RollbackHistory, RollbackRecord, State
+from .policy.state import (
+    FailureCounts,
+    MakeUp,
+    Precision,
+    Progress,
+    Rates,
+    RollbackHistory,
+    RollbackRecord,
+    Snapshot,
+    State,
+    Suspicion,
+)
 
-VERSION = 1
+VERSION = 2
 
 _KEYS: dict[type, list[str]] = {
-    RollbackRecord: "failed_at returned_to lasted cause base_lr".split(),
+    State: (
+        "ledger progress tally rates quarantine snapshots best last_audit suspicion make_up "
+        "precision since_rollback warm_up too_big retries dev_mark dev_rose counts_from_zero"
+    ).split(),
     RollbackHistory: "run asked_lr base_lr first_lr setbacks forgiven".split(),
-    Progress: "step updates norms usual_norms update_norms trend".split(),
-    Trend: "start recent slow best good_until jump warned doubts".split(),
+    RollbackRecord: "failed_at returned_to lasted cause base_lr".split(),
+    Progress: "step updates norms update_norms surge health".split(),
+    Health: (
+        "batches recent loss scatter loss_mark highest_loss norm norm_mark lowest_norm "
+        "highest_norm buffers deaf_for harmless_jump alarm"
+    ).split(),
     FailureCounts: (
         "clean_steps failures spikes_in_a_row errors_in_a_row idle_in_a_row bad_cuts seen_cuts "
-        "bad_steps"
+        "bad_steps outage"
     ).split(),
     Rates: "anchor last_lr had_moments".split(),
+    Snapshot: "updates step lr loss file".split(),
+    Suspicion: "since sudden loss_before spent".split(),
+    MakeUp: "lost owed epochs_ahead epoch passes drawn".split(),
+    Precision: "bf16 fp32_blocks overflows bf16_would_do guilty".split(),
 }
 
 
 def dump(state: State) -> dict[str, Any]:
     """It shares the state's containers, which are never changed in place."""
-    return {
-        "version": VERSION,
-        "ledger": dump_history(state.history),
-        "progress": _dump(state.progress, trend=_dump(state.progress.trend)),
-        "tally": _dump(state.counts),
-        **_dump(state.rates),
-        "quarantine": state.quarantine.notes,
-        "snapshots": state.snapshots,
-        "since_rollback": state.since_rollback,
-        "warm_up": state.warm_up,
-        "too_big": state.too_big,
-    }
+    return _dump(
+        state,
+        version=VERSION,
+        ledger=dump_history(state.history),
+        progress=_dump(state.progress, health=_dump(state.progress.health)),
+        tally=_dump(state.counts),
+        rates=_dump(state.rates),
+        quarantine=state.quarantine.notes,
+        snapshots=[_dump(snapshot) for snapshot in state.snapshots],
+        suspicion=state.suspicion and _dump(state.suspicion),
+        make_up=_dump(state.make_up),
+        precision=_dump(state.precision),
+    )
 
 
 def load(data: Mapping[str, Any]) -> State:
@@ -53,18 +77,20 @@ def load(data: Mapping[str, Any]) -> State:
         )
     check_version(data["version"], VERSION, "The guard's state")
     try:
-        return State(
-            history=load_history(data["ledger"]),
-            progress=_load(
-                Progress, data["progress"], trend=_load(Trend, data["progress"]["trend"])
-            ),
-            counts=_load(FailureCounts, data["tally"]),
-            rates=_load(Rates, data),
+        data = _from_version_1(data) if data["version"] == 1 else data
+        progress = data["progress"]
+        return _load(
+            State,
+            data,
+            ledger=load_history(data["ledger"]),
+            progress=_load(Progress, progress, health=_load(Health, progress["health"])),
+            tally=_load(FailureCounts, data["tally"]),
+            rates=_load(Rates, data["rates"]),
             quarantine=Quarantine.of(data["quarantine"]),
-            snapshots=tuple(data["snapshots"]),
-            since_rollback=data["since_rollback"],
-            warm_up=data["warm_up"],
-            too_big=_frozen(data["too_big"]),
+            snapshots=tuple(_load(Snapshot, snapshot) for snapshot in data["snapshots"]),
+            suspicion=data["suspicion"] and _load(Suspicion, data["suspicion"]),
+            make_up=_load(MakeUp, data["make_up"]),
+            precision=_load(Precision, data["precision"]),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
@@ -80,6 +106,28 @@ def dump_history(history: RollbackHistory) -> dict[str, Any]:
 def load_history(data: Mapping[str, Any]) -> RollbackHistory:
     records = (_load(RollbackRecord, r, cause=Cause(r["cause"])) for r in data["setbacks"])
     return _load(RollbackHistory, data, setbacks=tuple(records))
+
+
+def _from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It had a trend of the loss in place of audits, and knew snapshots by their updates alone."""
+    new, progress = dump(State(load_history(old["ledger"]))), old["progress"]
+    trend, health = progress["trend"], Health()
+    for (norm, frames, _), loss in zip(progress["norms"][::-1], trend["recent"][::-1]):
+        health = health.after(loss, norm / frames, math.inf, deaf=False)
+    health = health._replace(
+        highest_loss=max(health.highest_loss, abs(trend["start"])), alarm=False
+    )
+    lr, skipped = old["last_lr"] * old["ledger"]["base_lr"], progress["step"] - progress["updates"]
+    return {
+        **new,
+        **old,
+        "progress": {**progress, "surge": (), "health": _dump(health)},
+        "tally": {**old["tally"], "outage": 0},
+        "rates": old,
+        "snapshots": [_dump(Snapshot(n, n + skipped, lr)) for n in old["snapshots"]],
+        "best": max((n for n in old["snapshots"] if n <= trend["good_until"]), default=0),
+        "last_audit": progress["updates"],
+    }
 
 
 def _dump(value: tuple[Any, ...], **nested: Any) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Step:
 
     reason: str | None = None
     """Why the batch did not count: ``overflow``, ``spike``, ``non_finite``, ``precision``,
-    ``error``, ``empty`` or ``divergence``."""
+    ``error``, ``empty``, ``device`` or ``divergence``."""
 
     loss: float = math.nan
     """The loss of the cuts that were used, summed over ranks; NaN on a rejected step."""

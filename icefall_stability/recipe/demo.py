@@ -95,7 +95,6 @@ def _train_plainly(corpus: Corpus, settings: Settings) -> Outcome:
     optimizer = build_optimizer(settings, model)
     scheduler = build_scheduler(settings, optimizer)
     train_dl = train_loader(corpus, settings)
-    valid_dl = plain_loader(learnable_cuts(corpus, settings, "dev"), settings)
     for epoch in range(1, settings.num_epochs + 1):
         train_dl.sampler.set_epoch(epoch - 1)
         model.train()
@@ -109,10 +108,7 @@ def _train_plainly(corpus: Corpus, settings: Settings) -> Outcome:
                 p.isfinite().all() for p in model.parameters()
             ):
                 outcome.ending = f"NaN weights from step {scheduler.last_epoch}"
-        model.eval()
-        with torch.no_grad():
-            info = sum((loss_fn(model, batch)[1] for batch in valid_dl), Metrics())
-        outcome.valid_losses[epoch] = info.per_frame()["loss"]
+        outcome.valid_losses[epoch] = _dev_loss(model, corpus, settings)
         if outcome.ending != "finished":
             break
     outcome.wer = _test_wer(model, corpus, settings)
@@ -126,17 +122,25 @@ def _train_guarded(corpus: Corpus, settings: Settings, exp_dir: Path) -> Outcome
     except TrainingAborted as error:
         print(error)
         outcome.ending = "stopped by the guard"
+    model = build_model(settings, load_tokenizer(corpus.tokenizer).get_piece_size())
+    model.to(ranks.device())
     for epoch in range(1, settings.num_epochs + 1):
         if (exp_dir / f"epoch-{epoch}.pt").exists():
-            checkpoint = read_checkpoint(exp_dir / f"epoch-{epoch}.pt")
-            outcome.valid_losses[epoch] = checkpoint["progress"]["valid_loss"]
-    if settings.num_epochs in outcome.valid_losses:
-        model = build_model(settings, load_tokenizer(corpus.tokenizer).get_piece_size())
-        model.load_state_dict(checkpoint["model"])
-        outcome.wer = _test_wer(model.to(ranks.device()), corpus, settings)
+            model.load_state_dict(read_checkpoint(exp_dir / f"epoch-{epoch}.pt")["model"])
+            outcome.valid_losses[epoch] = _dev_loss(model, corpus, settings)
+    if outcome.ending == "finished":
+        outcome.wer = _test_wer(model, corpus, settings)
     incidents = read_text(exp_dir / "stability" / "incidents.jsonl")
     outcome.incidents = [json.loads(line) for line in incidents.split("\n") if line]
     return outcome
+
+
+@torch.no_grad()
+def _dev_loss(model: Any, corpus: Corpus, settings: Settings) -> float:
+    loss_fn = Loss(settings.loss, load_tokenizer(corpus.tokenizer))
+    batches = plain_loader(learnable_cuts(corpus, settings, "dev"), settings)
+    model.eval()
+    return sum((loss_fn(model, batch)[1] for batch in batches), Metrics()).per_frame()["loss"]
 
 
 def _test_wer(model: Any, corpus: Corpus, settings: Settings) -> float:
@@ -153,7 +157,7 @@ def _side_by_side(plain: Outcome, guarded: Outcome, epochs: int) -> str:
             (
                 f"dev loss, epoch {epoch}",
                 "(dead)" if left is None else f"{left:.3f}",
-                "(abandoned)" if right is None else f"{right:.3f}",
+                "(stopped)" if right is None else f"{right:.3f}",
             )
         )
     rows.append(("outcome", plain.ending, guarded.ending))
@@ -162,7 +166,7 @@ def _side_by_side(plain: Outcome, guarded: Outcome, epochs: int) -> str:
     lines = ["", *(f"{a:<22}{b:<28}{c}" for a, b, c in rows), "", "What the guard did:"]
     minor: Counter[str] = Counter()
     for incident in guarded.incidents:
-        if incident["kind"] in ("quarantine", "pardon", "rollback"):
+        if incident["kind"] in ("quarantine", "pardon", "rollback", "rate_cut", "make_up"):
             lines.append(f"  step {incident['step']}: {incident['kind']}: {incident['message']}")
         else:
             minor[incident["kind"]] += 1

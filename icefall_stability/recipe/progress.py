@@ -19,6 +19,13 @@ from .settings import Settings
 # A checkpoint has the plain names for state dicts.
 _RENAMED = {name: f"{name}_type" for name in ("model", "scheduler", "sampler")}
 
+_TIME_TO_LEARN = 100
+"""Steps. A shorter run is a smoke test, which may end in its warm-up."""
+_LEARNT = 0.9
+"""Ratio to the untrained model's validation loss that any real training gets under."""
+_HARMED = 1.1
+"""The same ratio for a smoke test: BatchNorm's first statistics alone move it by a few percent."""
+
 
 @dataclass
 class Progress:
@@ -44,8 +51,23 @@ class Progress:
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> Progress:
-        """The checkpoint that the guard leaves when it gives up starts its epoch again."""
-        return cls(**checkpoint.get("progress", {"epochs_done": checkpoint["cur_epoch"] - 1}))
+        """Those that the guard writes have none: an epoch's file is at that epoch's end, and any
+        other starts its epoch again."""
+        ends_epoch = Path(checkpoint["filename"]).name.startswith("epoch-")
+        done = checkpoint["cur_epoch"] - (not ends_epoch)
+        return cls(**checkpoint.get("progress", {"epochs_done": done}))
+
+
+def failure_to_learn(progress: Progress, untrained_loss: float | None, steps: int) -> str | None:
+    """What is wrong with a finished model that is no better than it was before training."""
+    limit = _LEARNT if steps >= _TIME_TO_LEARN else _HARMED
+    if untrained_loss is None or progress.valid_loss < limit * untrained_loss:
+        return None
+    return (
+        f"Its validation loss is {progress.valid_loss:.4g}, no better than the untrained model's"
+        f" {untrained_loss:.4g}. Train anew with --start-epoch 1 and another --base-lr, most"
+        " likely a lower one; `train --overfit 10` tests the model and the data."
+    )
 
 
 def as_params(settings: Settings, corpus: Corpus) -> dict[str, Any]:

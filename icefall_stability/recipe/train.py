@@ -13,13 +13,20 @@ from typing import Any
 
 import torch
 
-from .. import InputError, RankGroup
+from .. import InputError, RankGroup, TrainingAborted
 from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
 from .lock import sole_writer
 from .log import FILE_ONLY, logging_to
-from .progress import Progress, as_params, saved_settings, starting_checkpoint, tokenizer_checksum
+from .progress import (
+    Progress,
+    as_params,
+    failure_to_learn,
+    saved_settings,
+    starting_checkpoint,
+    tokenizer_checksum,
+)
 from .settings import resolve
 from .trainer import Trainer
 
@@ -48,7 +55,7 @@ def train(
       given: Any fields of :class:`Settings`.
 
     Raises:
-      TrainingAborted: The guard has given up.
+      TrainingAborted: The guard has given up, or the model ends no better than untrained.
     """
     corpus, exp_dir = Corpus.load(work_dir), exp_dir or work_dir / "exp"
     start = (start_epoch, start_batch)
@@ -75,7 +82,13 @@ def _run(
         on_gpu = ranks.device().type == "cuda"
         settings = resolve(given, earlier, corpus, group.world_size, on_gpu)
 
+        steps = checkpoint["batch_idx_train"] if checkpoint else 0
+        untrained_loss = checkpoint.get("untrained_loss") if checkpoint else None
         if progress.epochs_done >= settings.num_epochs:
+            if progress.updates_since_validation is not None and (
+                problem := failure_to_learn(progress, untrained_loss, steps)
+            ):
+                raise TrainingAborted(f"The finished model in {exp_dir} has failed. {problem}")
             logging.info(f"Already trained to epoch {progress.epochs_done}; see --num-epochs.")
         else:
             params = {
@@ -84,7 +97,8 @@ def _run(
                 "world_size": group.world_size,
                 "start_epoch": progress.epochs_done + 1,
                 "cur_epoch": progress.epochs_done + 1,
-                "batch_idx_train": checkpoint["batch_idx_train"] if checkpoint else 0,
+                "untrained_loss": untrained_loss,
+                "batch_idx_train": steps,
             }
             logging.info("Training started")
             logging.info(json.dumps(params, indent=2, sort_keys=True), extra=FILE_ONLY)

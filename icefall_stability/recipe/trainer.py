@@ -19,7 +19,7 @@ from .corpus import Corpus
 from .data import learnable_cuts, plain_loader, seed_for, train_loader
 from .losses import Loss, Metrics
 from .models import build_guard, build_model, build_optimizer, build_scaler, build_scheduler
-from .progress import Progress
+from .progress import Progress, failure_to_learn
 from .settings import Settings
 from .tokens import load_tokenizer
 from .zipformer import HiddenState
@@ -70,6 +70,8 @@ class Trainer:
         progress = self.progress
         if progress.updates_since_validation is None:
             self._validate()
+            if not self.params["batch_idx_train"]:
+                self.params["untrained_loss"] = progress.valid_loss
         for epoch in range(progress.epochs_done + 1, self.settings.num_epochs + 1):
             self.params["cur_epoch"] = self.train_dl.dataset.epoch = epoch
             self.train_dl.sampler.set_epoch(epoch - 1)
@@ -84,6 +86,8 @@ class Trainer:
                     f"The last epoch could not be saved in {self.exp_dir}. Free some disk space"
                     " and run the same command again."
                 )
+        untrained_loss, steps = self.params["untrained_loss"], self.params["batch_idx_train"]
+        self.guard.finish(failure_to_learn(progress, untrained_loss, steps))
 
     def _train_one_epoch(self, epoch: int) -> None:
         settings, progress = self.settings, self.progress
@@ -97,8 +101,13 @@ class Trainer:
             disable=True if self.group.rank else None,
         )
         save_is_due = holds_gradient = False
+        rollbacks = self.guard.rollbacks
         for batch_idx, batch in enumerate(batches, start=progress.batches_done):
+            if self.guard.rollbacks > rollbacks:  # at the end of the data
+                self._forget_abandoned()
+                save_is_due, holds_gradient = True, False
             step = self._step(batch, epoch, batch_idx)
+            rollbacks = self.guard.rollbacks
             progress.batches_done += 1
             if step.counted and step.info:
                 progress.tot_loss = dict(Metrics(progress.tot_loss) * _TOT_LOSS_DECAY + step.info)

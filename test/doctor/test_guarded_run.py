@@ -45,7 +45,7 @@ def train(tmp_path, caplog):
 
 
 def test_recovery(train, doctor, tmp_path):
-    train([NanInput(step=10), NanWeight(step=85)])
+    train([NanInput(step=10), NanWeight(step=85), NanWeight(step=100)])
     for source in (tmp_path, tmp_path / "log" / "log-train"):
         report = doctor(source)
         assert report["status"] == "healthy"
@@ -61,7 +61,7 @@ def test_abort_goes_by_the_guards_report(train, doctor, tmp_path):
         report = doctor(source)
         assert (report["status"], kinds(report)[0]) == ("failed", "aborted")
         assert "not the cause" in report["findings"][0]["advice"]
-        assert report["flags"][-2] == "--base-lr"
+        assert report["flags"][::2] == ["--start-batch"]
         assert " ".join(report["flags"]) + "\n" in str(stopped.value)
 
 

@@ -29,6 +29,31 @@ class Net(nn.Module):
         return self.out(self.hidden(self.dropout(x.relu())).relu())
 
 
+class Gain(nn.Module):
+    """Changes nothing, but needs the range for ``factor`` times its input."""
+
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(16, 16)
+        self.seen = []
+
+    def forward(self, x):
+        y = self.up(x * self.factor)
+        self.seen.append(y.dtype)
+        return (y - self.up.bias.to(y.dtype)) / self.factor
+
+
+class Wide(Net):
+    def __init__(self):
+        super().__init__(norm=False)
+        self.gain = Gain()
+
+    def forward(self, x):
+        return self.out(self.gain(self.embed(x).relu()).relu())
+
+
 class Eden:
     """icefall's scheduler interface. The old kind restores ``base_lrs`` from a checkpoint."""
 
@@ -134,10 +159,23 @@ def fingerprint(*parts):
     return digest.hexdigest()
 
 
+def at(count, fault):
+    return lambda run: run.count + 1 == count and fault(run)
+
+
+def kill_layer(run):
+    run.model.hidden.bias.data.fill_(-100)
+
+
+def nan_weight(run):
+    run.model.out.weight.data[0] = torch.nan
+
+
 class Rig:
     def __init__(
         self, exp_dir, *, lr=0.01, optimizer=torch.optim.Adam, scheduler=None, scaler=None,
-        amp_dtype=None, net=None, checkpoint=None, model_avg=False, first_batch=0, **config,
+        amp_dtype=None, net=None, checkpoint=None, model_avg=False, first_batch=0, listeners=(),
+        **config,
     ):  # fmt: skip
         torch.manual_seed(0)
         self.exp_dir = exp_dir
@@ -159,6 +197,7 @@ class Rig:
         self.guard = Guard(
             self.model, self.optimizer, self.scheduler, scaler, exp_dir=exp_dir, params=self.params,
             model_avg=self.model_avg, amp_dtype=amp_dtype, config=GuardConfig(**config),
+            listeners=listeners,
         )  # fmt: skip
         self.guard.resume(checkpoint)
 
@@ -173,6 +212,29 @@ class Rig:
 
     def train(self, steps, loss_fn=ctc, faults=()):
         return [self.step(None, loss_fn, faults) for _ in range(steps)]
+
+    def train_epochs(self, epochs, length, before=lambda run: None, loss_fn=ctc, loader=None):
+        """As icefall does, with a file after each epoch."""
+        self.params["num_epochs"] = epochs
+        for epoch in range(self.params["cur_epoch"], epochs + 1):
+            self.params["cur_epoch"] = epoch
+            if isinstance(self.scheduler, Eden):
+                self.scheduler.step_epoch(epoch - 1)
+            for _ in self.guard.batches(loader() if loader else range(length)):
+                before(self)
+                self.step(loss_fn=loss_fn)
+            if self.exp_dir.exists():  # on rank 0 alone
+                torch.save(self.checkpoint(), self.exp_dir / f"epoch-{epoch}.pt")
+
+    def dev_loss(self):
+        """A frame: 1.1 untrained, 0.3 to 0.6 dead, and under 0.02 trained."""
+        batch = make_batch(10**6, size=32)
+        with torch.no_grad():
+            loss = ctc(copy.deepcopy(self.model).eval(), batch)[0]
+        return float(loss / batch["supervisions"]["num_frames"].sum())
+
+    def status(self):
+        return json.loads((self.exp_dir / "stability" / "status.json").read_text())
 
     def stock_step(self, batch=None, loss_fn=ctc, clip=None, model=None):
         batch = self.next_batch() if batch is None else batch

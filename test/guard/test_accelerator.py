@@ -268,7 +268,7 @@ def validation_leaves_out_bad_cuts(rig):
         bad, loss_fn = inject(faults, 1, make_batch(52), lambda *args: ctc(*args)[0])
         assert run.guard.validate([good[0], bad], loss_fn) == pytest.approx(expected)
     assert state(run) == before and not run.guard.quarantined
-    assert len(reads(run.guard.validate, good, ctc)) == len(good)
+    assert len(reads(run.guard.validate, good, ctc)) == len(good) + 1  # and their sum
 
 
 def a_resumed_run_goes_on_exactly(rig):

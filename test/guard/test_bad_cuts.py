@@ -182,6 +182,7 @@ def test_a_passing_fault_costs_nothing(rig):
 
     run.step(loss_fn=once), clean.step()
     assert run.fingerprint() == clean.fingerprint() and not run.guard.quarantined
+    assert [(i["kind"], i["count"]) for i in run.incidents()] == [("retry", 1)]
 
 
 def test_supervisions_stay_with_their_rows(run):

@@ -1,4 +1,4 @@
-"""Roll back, back off, and stop when that cannot help."""
+"""Roll back, back off on evidence, and stop when that cannot help."""
 
 import pickle
 import shutil
@@ -8,12 +8,19 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from icefall_stability import TrainingAborted, save_checkpoint
+from icefall_stability import TrainingAborted, load_latest_checkpoint, save_checkpoint
 from icefall_stability.testing import GradientSpike, InfLoss, NanInput, NanWeight
 
 from .rig import Eden, Net, ScaledAdam, ctc, fingerprint
 
 NO_NORM = partial(Net, norm=False)
+
+
+def fail_again(run, times, lasting=3):
+    """At the same point each time, as a rate that is too high does."""
+    for _ in range(times):
+        run.train(lasting)
+        assert run.step(faults=[NanWeight()]).rolled_back
 
 
 def never_finite(model, batch):
@@ -39,7 +46,7 @@ def test_real_divergence_is_survived(rig, fp16, amp, optimizer, lr):
     "scheduler",
     [Eden, partial(Eden, old=True), partial(lr_scheduler.ExponentialLR, gamma=0.999), None],
 )
-def test_rollback_restores_everything_and_lowers_the_rate(rig, scheduler):
+def test_rollback_restores_everything_and_keeps_the_rate(rig, scheduler):
     run = rig(scheduler=scheduler, model_avg=True, snapshot_every=10)
     run.params["best_valid_loss"] = 3.0
     seen = {}
@@ -52,23 +59,25 @@ def test_rollback_restores_everything_and_lowers_the_rate(rig, scheduler):
     assert run.step(faults=[NanWeight()]).rolled_back
 
     weights, checkpoint, rates = seen[run.params["batch_idx_train"]]
-    assert run.params["batch_idx_train"] == 30 and run.params["best_valid_loss"] == 3.0
+    assert run.params["batch_idx_train"] == 40 and run.params["best_valid_loss"] == 3.0
     assert fingerprint(run.model, run.model_avg) == weights
     torch.testing.assert_close(
         run.optimizer.state_dict()["state"], checkpoint["optimizer"]["state"]
     )
-    assert (run.guard.base_lr, run.guard.rollbacks) == (0.0025, 1)
+    assert (run.guard.base_lr, run.guard.rollbacks) == (0.01, 1)
+    fail_again(run, 1)
+    assert run.guard.base_lr == 0.0025
     run.train(2)
     now = [group["lr"] for group in run.optimizer.param_groups]
     assert now == pytest.approx([rate / 4 for rate in rates], rel=0.01)
     assert run.incidents("rollback")[0]["module"] == "embed.weight"
 
 
-def test_the_epoch_moves_on_and_the_rate_warms_up(rig):
+def test_a_lowered_rate_warms_up(rig):
     run = rig(scheduler=Eden)
     run.train(5)
     run.scheduler.step_epoch(3)
-    run.step(faults=[NanWeight()])
+    fail_again(run, 2)
     assert (run.scheduler.epoch, run.scheduler.batch) == (3, 0)
     used, step = [], run.optimizer.step
     run.optimizer.step = lambda: used.append(run.optimizer.param_groups[1]["lr"]) or step()
@@ -77,14 +86,27 @@ def test_the_epoch_moves_on_and_the_rate_warms_up(rig):
     assert used[-1] == pytest.approx(run.guard.base_lr * run.scheduler.decay())
 
 
-def test_each_recurrence_goes_further_back(rig):
+def test_what_a_lower_rate_does_not_cure_goes_further_back(rig):
     run = rig(snapshot_every=10, back_off=0.9)
-    run.train(75)
-    for _ in range(3):
-        run.step(faults=[NanWeight()])
-        run.train(15)
-    targets = [i["to_step"] for i in run.incidents("rollback")]
-    assert targets[0] > targets[1] > targets[2]
+    run.train(72)
+    fail_again(run, 4)
+    found = [(i["to_step"], i["base_lr"] < i["base_lr_before"]) for i in run.incidents("rollback")]
+    assert found == [(70, False), (70, True), (60, True), (50, True)]
+
+
+def test_accidents_cost_one_gap_each_and_leave_the_rate_alone(rig):
+    run = rig(snapshot_every=10)
+    run.train(150, faults=[NanWeight(n) for n in range(24, 150, 24)])
+    lost = [i["step"] - i["to_step"] for i in run.incidents("rollback")]
+    assert len(lost) == 6 and max(lost) <= 20 and run.guard.base_lr == 0.01
+
+
+def test_a_target_further_back_than_allowed_stops_the_run(rig):
+    run = rig(max_rollback_steps=10)
+    with pytest.raises(TrainingAborted, match="over 10 steps back") as caught:
+        run.train(80, faults=[NanWeight(55), NanWeight(75)])
+    assert run.guard.rollbacks == 1
+    assert load_latest_checkpoint(run.exp_dir)["filename"] == caught.value.last_good_checkpoint
 
 
 def test_the_ladder_ends_at_its_floor(rig):
@@ -93,14 +115,16 @@ def test_the_ladder_ends_at_its_floor(rig):
         for _ in range(10):
             run.train(4)
             run.step(faults=[NanWeight()])
-    assert [i["base_lr"] for i in run.incidents("rollback")] == [0.04, 0.035, 0.03, 0.025, 0.02]
+    assert [i["base_lr"] for i in run.incidents("rollback")] == [0.045, 0.04, 0.02]
     assert run.is_finite() and str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_the_report_says_how_to_go_on(rig, monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "--base-lr", "0.01", "--exp-dir", "my exp"])
-    run = rig(max_rollbacks=0, snapshot_every=10)
-    run.train(35)
+    run = rig(max_rollbacks=1, snapshot_every=10)
+    run.train(22)
+    fail_again(run, 1)
+    run.train(3)
     run.model.hidden.weight.data *= 1e38
     with pytest.raises(TrainingAborted) as caught:
         run.train(3)
@@ -113,24 +137,17 @@ def test_the_report_says_how_to_go_on(rig, monkeypatch):
     assert all(step.applied for step in again.train(5))
 
 
-def test_fp16_overflow_of_activations_blames_no_cut(rig, fp16):
-    run = rig(**fp16(), net=NO_NORM, max_rollbacks=1)
-    with pytest.raises(TrainingAborted, match="bf16"):
-        for _ in range(2):
-            run.train(15)
-            run.model.hidden.weight.data *= 1e6
-            run.model.out.weight.data /= 1e6
-            run.train(3)
-    assert not run.guard.quarantined and not run.incidents("quarantine")
-    assert run.incidents("rollback")[0]["module"] == "hidden (Linear)"
+@pytest.mark.parametrize("amp", [False, True])
+def test_a_device_that_fails_for_a_while_costs_nothing(rig, request, amp):
+    run = rig(**(request.getfixturevalue("fp16")() if amp else {}))
 
+    def loss_fn(model, batch):
+        return (never_finite if 30 <= run.count < 55 else ctc)(model, batch)
 
-def test_a_collapsing_scale(rig, fp16):
-    run = rig(**fp16())
-    run.train(5)
-    overflow = lambda model, batch: ctc(model, batch)[0] * 1e15  # noqa: E731
-    reasons = [step.reason for step in run.train(17, overflow)]
-    assert reasons == ["overflow"] * 16 + ["divergence"] and run.scaler.get_scale() == 1.0
+    run.train_epochs(2, 40, loss_fn=loss_fn)
+    assert (run.guard.rollbacks, run.guard.base_lr, run.guard.quarantined) == (0, 0.01, set())
+    assert run.guard.state_dict()["progress"]["updates"] == run.params["batch_idx_train"] == 80
+    assert len(run.incidents("device")) == 1
 
 
 @pytest.mark.parametrize("good_steps", [0, 3])
@@ -175,25 +192,42 @@ def test_the_abandoned_branch_is_moved_aside(rig):
     assert moved == {"epoch-3", "checkpoint-35", "best-valid-loss", "best-train-loss"}
 
 
-def test_slow_decay_only_warns_and_its_snapshot_is_kept(rig):
-    run = rig(snapshot_every=10, max_snapshots=3)
-    run.train(150)
-    for group in run.optimizer.param_groups:
-        group["lr"] = 0.0
-    for _ in range(200):
-        run.model.out.weight.data *= 0.99
-        assert run.step().applied
-    (drift,) = run.incidents()
-    assert drift["kind"] == "drift"
-    assert 80 <= torch.load(drift["snapshot"], weights_only=False)["batch_idx_train"] <= 200
-    assert len(list(run.exp_dir.glob("stability/snapshots/*"))) == 3
-
-
 def test_a_damaged_snapshot_gives_way_to_an_older_one(rig):
     run = rig(snapshot_every=10)
     run.train(35)
-    next(run.exp_dir.glob("stability/snapshots/*-20.pt")).write_bytes(b"PK")
-    assert run.step(faults=[NanWeight()]).rolled_back and run.params["batch_idx_train"] == 10
+    next(run.exp_dir.glob("stability/snapshots/*-30.pt")).write_bytes(b"PK")
+    assert run.step(faults=[NanWeight()]).rolled_back and run.params["batch_idx_train"] == 20
+
+
+def test_checkpoints_serve_where_snapshots_are_lost(rig):
+    run = rig()
+    run.train_epochs(2, 30)
+    run.train(5)
+    shutil.rmtree(run.exp_dir / "stability" / "snapshots")
+    assert run.step(faults=[NanWeight()]).rolled_back and run.params["batch_idx_train"] == 60
+    saved = torch.load(run.exp_dir / "epoch-2.pt", weights_only=False)
+    torch.testing.assert_close(run.model.state_dict(), saved["model"])
+
+
+def test_an_older_runs_files_stay(rig):
+    first = rig(snapshot_every=10)
+    first.train_epochs(3, 10)
+    before = set(first.exp_dir.rglob("*.pt"))
+    second = rig(first.exp_dir, snapshot_every=10)
+    second.train(15, faults=[NanWeight(13)])
+    assert second.guard.rollbacks == 1 and before < set(first.exp_dir.rglob("*.pt"))
+
+
+@pytest.mark.parametrize("snapshot_has_it", [False, True])
+def test_a_rollback_to_before_a_module_was_added(rig, snapshot_has_it):
+    run = rig(scheduler=Eden)
+    run.train(5)
+    run.model.adapter = torch.nn.Linear(1, 1)
+    run.optimizer.add_param_group({"params": run.model.adapter.parameters()})
+    run.train(2 * snapshot_has_it)
+    run.model.adapter.bias.data[0] = torch.nan
+    assert run.step().rolled_back and run.is_finite()
+    assert run.params["batch_idx_train"] == 6 * snapshot_has_it and run.step().applied
 
 
 def test_lost_snapshots_are_replaced_on_resume(rig):
@@ -210,6 +244,7 @@ def test_a_full_disk_does_not_end_the_run(run, full_disk):
         steps = run.train(70, faults=[NanInput(step=3), NanWeight(step=60)])
     assert sum(step.applied for step in steps) == 69
     assert run.guard.rollbacks == 1 and run.guard.quarantined == {"3-0"}
+    assert run.params["batch_idx_train"] == 60  # from the snapshot of step 50, held in memory
     assert not list(run.exp_dir.rglob("*.partial"))
 
 
@@ -222,6 +257,7 @@ def test_snapshots_that_vanish_in_mid_run_are_replaced(run):
 
 def test_ruined_weights_twice_in_a_row(run):
     assert all(step.rolled_back for step in run.train(2, faults=[NanWeight()]))
+    assert run.guard.base_lr == 0.01  # no update came between
 
 
 def test_an_infinite_weight_behind_an_overflow(rig, fp16):
@@ -236,29 +272,10 @@ def test_a_spike_in_the_first_batch_does_not_hide_a_blow_up(rig):
     run = rig(lr=1e-4, net=NO_NORM)
     run.train(30, faults=[GradientSpike(step=1, factor=1e6)])
     run.model.out.weight.data *= 1e3
-    assert any(step.rolled_back for step in run.train(30))
+    assert any(step.rolled_back for step in run.train(80))
 
 
 def test_scaled_adam_far_above_the_ladder_returns_to_it_at_once(rig):
     run = rig(optimizer=ScaledAdam, scheduler=Eden, lr=5.0)
-    assert run.step(faults=[NanWeight()]).rolled_back and run.guard.base_lr == 0.05
-
-
-def test_an_epoch_that_ends_in_a_blow_up_gets_a_warning(rig):
-    run = rig(lr=1e-4, net=NO_NORM)
-    run.train(5)
-    run.model.out.weight.data *= 1e3
-    for batch in run.guard.batches([run.next_batch()] * 4):
-        run.step(batch)
-    assert "use an earlier checkpoint" in run.incidents()[-1]["message"]
-
-
-def test_a_model_that_stays_as_bad_as_untrained_is_rolled_back(rig):
-    run = rig(lr=0.03, net=NO_NORM)
-    untrained = {key: value.clone() for key, value in run.model.state_dict().items()}
-    run.train(45)
-    for group in run.optimizer.param_groups:
-        group["lr"] = 0.0
-    run.model.load_state_dict(untrained)
-    worse = lambda model, batch: 1.3 * ctc(model, batch)[0]  # noqa: E731
-    assert any(step.rolled_back for step in run.train(50, worse))
+    run.train(4, faults=[NanWeight(2), NanWeight(4)])
+    assert run.guard.base_lr == 0.05

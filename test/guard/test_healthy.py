@@ -137,7 +137,7 @@ def test_a_mask_of_infinities_is_no_fault(rig):
 
 def test_params_stay_printable(run):
     run.train(3)
-    assert json.loads(json.dumps(run.params))["stability"]["version"] == 1
+    assert json.loads(json.dumps(run.params))["stability"]["version"] == 2
 
 
 def test_refusals(tmp_path):

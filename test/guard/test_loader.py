@@ -11,6 +11,7 @@ from lhotse.dataset import (
 from torch.utils.data import DataLoader
 
 from icefall_stability import StableBucketingSampler, TrainingAborted
+from icefall_stability.testing import NanWeight
 
 from .rig import DIM, ids
 
@@ -89,3 +90,31 @@ def test_the_sampler_counts_consumed_batches(run, cuts, kind):
     second = loader()
     second.sampler.load_state_dict(states[2])
     assert [ids(batch) for batch in run.guard.batches(second)] == batches[3:]
+
+
+@pytest.mark.filterwarnings("ignore:You are using DynamicBucketingSampler")
+@pytest.mark.parametrize("kind", [StableBucketingSampler, DynamicBucketingSampler])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_making_up_takes_a_new_order_and_resumes_exactly(rig, cuts, kind, workers):
+    def train(run, sampler_state=None, stop=None):
+        sampler = kind(cuts, max_duration=3, num_buckets=2, shuffle=True)
+        if sampler_state:
+            sampler.load_state_dict(dict(sampler_state))  # lhotse empties it
+        loader, seen = load(sampler, num_workers=workers), []
+        for run.params["cur_epoch"] in range(2 if sampler_state else 1, 3):
+            sampler.set_epoch(run.params["cur_epoch"] - 1)
+            for batch in run.guard.batches(loader):
+                run.step(batch, energy, [NanWeight(14)])
+                seen.append(ids(batch))
+                if run.count == stop:
+                    return sampler.state_dict()
+            assert sampler.epoch == run.params["cur_epoch"] - 1
+        return seen
+
+    whole, first = rig(), rig()
+    seen = train(whole)
+    assert len(seen) == whole.params["batch_idx_train"] + 14 and seen[-14:-7] != seen[-21:-14]
+    sampler_state = train(first, stop=len(seen) - 3)
+    second = rig(first.exp_dir, checkpoint=first.checkpoint())
+    assert train(second, sampler_state) == seen[-3:]
+    assert second.fingerprint() == whole.fingerprint()

@@ -27,7 +27,7 @@ from icefall_stability.testing import (
     OutOfMemory,
 )
 
-from .rig import Net, Rig, ctc, make_unalignable
+from .rig import Net, Rig, Wide, at, ctc, kill_layer, make_unalignable
 
 
 class Branching(Net):
@@ -101,7 +101,7 @@ def a_spike_and_a_nan_weight_on_one_rank(rig, rank):
     steps = run.train(40, faults=[GradientSpike(20, rank=1), NanWeight(35, rank=1)])
     assert [s.reason for s in steps if s.reason] == ["spike", "divergence"]
     assert_identical(run)
-    assert run.is_finite() and run.params["batch_idx_train"] == 26
+    assert run.is_finite() and run.params["batch_idx_train"] == 36
 
 
 def real_divergence_with_accumulation(rig, rank):
@@ -109,6 +109,31 @@ def real_divergence_with_accumulation(rig, rank):
     run.train(80)
     assert_identical(run)
     assert run.guard.rollbacks > 0 and run.is_finite()
+
+
+def a_dead_model_is_rolled_back_and_made_up(rig, rank):
+    run = rig(snapshot_every=10)
+    run.train_epochs(3, 20, before=at(45, kill_layer))
+    assert_identical(run)
+    assert run.guard.rollbacks == 1 and run.params["batch_idx_train"] == 60
+    assert run.dev_loss() < 0.5
+
+
+def a_failing_device_is_named(rig, rank):
+    run = rig()
+    run.train(5)
+    with pytest.raises(TrainingAborted, match="It fails on rank 1 .host"):
+        run.train(60, lambda model, batch: ctc(model, batch)[0] * (torch.nan if rank == 1 else 1))
+    assert not (run.guard.rollbacks or run.guard.quarantined)
+
+
+def all_ranks_change_precision_together(rig, rank):
+    if hasattr(torch.amp, "GradScaler"):
+        run = rig(net=Wide, scaler=torch.amp.GradScaler("cpu", 1.0), amp_dtype=torch.float16)
+        run.model.gain.factor = 1e6 if rank == 1 else 1
+        assert all(step.applied for step in run.train(6))
+        assert run.guard.state_dict()["precision"]["bf16"]
+        assert_identical(run)
 
 
 def overflow_on_one_rank_shrinks_every_scale(rig, rank):
@@ -163,6 +188,9 @@ SCENARIOS = [
     a_rank_loses_its_whole_batch,
     a_spike_and_a_nan_weight_on_one_rank,
     real_divergence_with_accumulation,
+    a_dead_model_is_rolled_back_and_made_up,
+    a_failing_device_is_named,
+    all_ranks_change_precision_together,
     overflow_on_one_rank_shrinks_every_scale,
     all_ranks_stop_together,
     bad_dev_cuts_reach_rank_zero,

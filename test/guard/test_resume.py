@@ -38,9 +38,9 @@ def rates(run):
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.parametrize("stop", [15, 33, 38])
+@pytest.mark.parametrize("stop", [15, 33, 35, 40])
 def test_resume_equals_no_interruption(rig, scheduler, stop):
-    faults = [OutOfMemory(5), InfLoss(12), GradientSpike(17), NanWeight(33), NanWeight(45)]
+    faults = [OutOfMemory(5), InfLoss(12), GradientSpike(17), NanWeight(33), NanWeight(36)]
     options = {"scheduler": scheduler, "snapshot_every": 10, "clip_running": 1.2}
     whole, first = rig(**options), rig(**options)
     whole.train(55, faults=faults)
@@ -74,9 +74,9 @@ def test_a_back_off_after_the_last_checkpoint_survives(rig):
     first = rig(scheduler=Eden)
     first.train(5)
     checkpoint = first.checkpoint()
-    first.train(3, faults=[NanWeight(7)])
+    first.train(6, faults=[NanWeight(7), NanWeight(10)])
     second = rig(first.exp_dir, scheduler=Eden, checkpoint=checkpoint)
-    assert (second.guard.base_lr, second.guard.rollbacks) == (0.0025, 1)
+    assert (second.guard.base_lr, second.guard.rollbacks) == (0.0025, 2)
     assert second.scheduler.base_lrs == [0.00125, 0.0025]
     assert rig(first.exp_dir).guard.base_lr == 0.01  # a fresh start is a new run
 
@@ -85,7 +85,7 @@ def test_a_back_off_after_the_last_checkpoint_survives(rig):
 @pytest.mark.parametrize("scheduler", SCHEDULERS[1:4])
 def test_without_params_in_either_order(rig, scheduler, load_first):
     first = rig(scheduler=scheduler)
-    first.train(6, faults=[NanWeight(3)])
+    first.train(8, faults=[NanWeight(3), NanWeight(6)])
     saved = first.checkpoint()
     model = Net()
     weight, *rest = model.parameters()

@@ -56,8 +56,31 @@ def test_a_spike_stands_out_from_recent_batches_not_the_first(run):
     assert run.step(loss_fn=times(1000)).reason == "spike"
 
 
-def test_a_creeping_loss_is_reported_whatever_its_source(rig):
+def test_a_loss_whose_weights_creep_up_is_no_decay(rig):
     run = rig(lr=1e-5)
     run.train(30)
-    assert all(run.step(loss_fn=times(1 + n / 200)).applied for n in range(150))
-    assert [i["kind"] for i in run.incidents()] == ["drift"]
+    assert all(run.step(loss_fn=times(1 + n / 100)).applied for n in range(150))
+    assert not run.incidents()
+
+
+def test_a_hard_batch_in_twenty_is_data(run):
+    run.train(150)
+    steps = []
+    for n in range(200):
+        batch = run.next_batch()
+        batch["inputs"] = batch["inputs"].flip(-1) if n % 20 == 0 else batch["inputs"]
+        steps.append(run.step(batch))
+    assert sum(not step.applied for step in steps) <= 2 and not run.guard.rollbacks
+
+
+def test_huge_spikes_are_never_data(run):
+    steps = run.train(100, faults=[GradientSpike(n, factor=1e6) for n in range(3, 100, 10)])
+    assert [step.reason for step in steps[2::10]] == ["spike"] * 10
+
+
+@pytest.mark.parametrize("spikes", [[1], range(30, 36)])
+def test_spikes_that_passed_for_normal_are_taken_back(run, spikes):
+    run.train(60, faults=[GradientSpike(n, factor=1e6) for n in spikes])
+    assert [i["cause"] for i in run.incidents("rollback")] == ["spikes"]
+    assert max(state["exp_avg_sq"].max() for state in run.optimizer.state.values()) < 1e3
+    assert run.guard.base_lr == 0.01

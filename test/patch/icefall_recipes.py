@@ -30,9 +30,12 @@ _TRAINING = (
     " --save-every-n 5 --average-period 5"
 )
 _RECORD = """\
-    if is_training and "cur_epoch" in params:
+    if model.training and "cur_epoch" in params:
         _ids = " ".join(cut.id for cut in batch["supervisions"]["cut"])
         logging.info(f"SEEN {params.batch_idx_train} {_ids}")
+        if (params.exp_dir / f"nan-at-{params.batch_idx_train}").exists():
+            (params.exp_dir / f"nan-at-{params.batch_idx_train}").unlink()
+            next(model.parameters()).data.fill_(float("nan"))
 """
 
 

@@ -89,3 +89,19 @@ def test_a_rate_of_5_is_survived(recipes, ranks):
     assert patched.is_finite(exp) and final["train_loss"] < 5
     assert {incident["kind"] for incident in patched.incidents(exp)} >= {"rollback"}
     assert not any(incident.get("cuts") for incident in patched.incidents(exp))
+
+
+@pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
+def test_after_a_rollback_across_epochs_every_file_is_there_to_average(recipes):
+    patched, exp = recipes[2], "made-up"
+    (patched.folder / exp).mkdir()
+    (patched.folder / exp / "nan-at-48").touch()
+    patched.train(exp, "clean", 1, "--num-epochs 3")
+    (rollback,) = (i for i in patched.incidents(exp) if i["kind"] == "rollback")
+    assert rollback["to_step"] == 0 and "epoch-2.pt" in rollback["message"]
+    saved = [patched.load(exp, f"epoch-{n}") for n in (1, 2, 3)]
+    found = [(c["batch_idx_train"], c["scheduler"]["epoch"]) for c in saved]
+    assert found == [(found[0][0] * n, n - 1) for n in (1, 2, 3)]
+    flags = "--epoch 3 --avg 2 --use-averaged-model 1 --decoding-method greedy_search"
+    done = patched.run("decode.py", exp, "clean", flags)
+    assert done.returncode == 0, done.stderr[-3000:]

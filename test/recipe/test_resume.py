@@ -7,8 +7,9 @@ import time
 
 import pytest
 
+from icefall_stability import StabilityError
 from icefall_stability.recipe.train import train
-from icefall_stability.testing import NanInput, NanWeight
+from icefall_stability.testing import Kill, NanInput, NanWeight
 
 from .helpers import COMMAND, ENV, QUICK, Interrupt, as_flags, load, log_of, same_weights
 
@@ -62,6 +63,18 @@ def test_stops_around_a_quarantine_and_a_rollback_and_a_damaged_checkpoint(work_
     newest.write_bytes(newest.read_bytes()[:5000])
     train(work_dir, tmp_path / "cut", faults=faults, **RUN)
     assert same_weights(tmp_path / "whole" / "epoch-3.pt", tmp_path / "cut" / "epoch-3.pt")
+
+
+def test_a_rank_killed_while_lost_steps_are_made_up(work_dir, tmp_path):
+    settings = {**QUICK, "num_epochs": 3, "save_every_n": 2, "world_size": 2}
+    fault, kill = NanWeight(step=9, rank=0), Kill(step=15, rank=1, marker=tmp_path / "killed")
+    train(work_dir, tmp_path / "whole", faults=[fault], **settings)
+    with pytest.raises(StabilityError, match="A rank died"):
+        train(work_dir, tmp_path / "cut", faults=[fault, kill], **settings)
+    assert "make up" in log_of(tmp_path / "cut") and not (tmp_path / "cut" / "epoch-2.pt").exists()
+    train(work_dir, tmp_path / "cut", faults=[fault, kill], **settings)
+    for name in ("epoch-1.pt", "epoch-2.pt", "epoch-3.pt"):
+        assert same_weights(tmp_path / "whole" / name, tmp_path / "cut" / name)
 
 
 def test_a_run_that_is_extended_equals_a_long_one(work_dir, tmp_path):

@@ -153,7 +153,19 @@ def test_survives_injected_faults(work_dir, tmp_path):
     train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=3)
     assert read_quarantine(tmp_path) == {"1-7-0005"}
     assert log_of(tmp_path).count("Stability guard: rollback") == 1
+    steps = [load(tmp_path / f"epoch-{n}.pt")["batch_idx_train"] for n in (1, 2, 3)]
+    assert steps == [steps[0] * n for n in (1, 2, 3)]
+    train(work_dir, tmp_path, start_epoch=2, num_epochs=2)  # from the file that the guard wrote
+    assert load(tmp_path / "epoch-2.pt")["batch_idx_train"] == steps[1]
     assert decode(work_dir, tmp_path).keys() == {"dev-tones", "test-tones"}
+
+
+def test_a_model_no_better_than_untrained_fails_the_run_every_time(work_dir, tmp_path, capsys):
+    flags = as_flags({**QUICK, "base_lr": 1e-9, "num_epochs": 10, "work_dir": work_dir})
+    for _ in range(2):
+        assert main(["train", "--exp-dir", str(tmp_path), *flags]) == 1
+        assert "no better than the untrained" in capsys.readouterr().err
+    assert main(["doctor", str(tmp_path)]) == 1
 
 
 def test_goes_on_from_the_checkpoint_that_an_abort_leaves(work_dir, tmp_path):
@@ -173,7 +185,7 @@ def test_an_unalignable_cut_is_named_and_left_out(corpus_dir, tmp_path):
     prepare(tmp_path / "work", corpus_dir, speed_perturb=False)
     train(tmp_path / "work", **QUICK, num_epochs=1)
     assert "Leaving out cut 1-7-0002" in log_of(tmp_path / "work" / "exp")
-    assert "Stability guard" not in log_of(tmp_path / "work" / "exp")
+    assert not (tmp_path / "work" / "exp" / "stability" / "incidents.jsonl").exists()
 
 
 def test_plateau_anneals_and_returns_to_the_best_weights(work_dir, tmp_path):

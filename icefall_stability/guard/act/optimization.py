@@ -41,13 +41,29 @@ class Optimization:
         self.refresh()
         self.drop_held()
 
-    def refresh(self) -> None:
-        """List the optimizer's parameters in the model's order; groups may be added later."""
+    def refresh(self) -> bool:
+        """List the optimizer's parameters in the model's order. Returns whether any are new."""
         groups = self._optimizer.param_groups
-        if sum(len(group["params"]) for group in groups) != len(self.parameters):
+        changed = sum(len(group["params"]) for group in groups) != len(self.parameters)
+        if changed:
             order: dict[Tensor, int] = {p: at for at, p in enumerate(self._model.parameters())}
             trained = (p for group in groups for p in group["params"])
             self.parameters = sorted(trained, key=lambda p: order.get(p, len(order)))
+        return changed
+
+    def moments(self) -> list[Tensor]:
+        """The optimizer's state, as far as it is numbers on the device."""
+        values = (
+            value
+            for state in self._optimizer.state.values()
+            if isinstance(state, dict)
+            for value in state.values()
+        )
+        return [
+            t
+            for t in values
+            if torch.is_tensor(t) and t.is_floating_point() and t.device == self.device
+        ]
 
     def scaled(self, value: Tensor) -> Tensor:
         """Times the gradient scale."""

@@ -20,6 +20,9 @@ class Schedule:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.eden = hasattr(scheduler, "step_batch")
+        self._moved = False
+        self._own_epoch: tuple[int | None, Any] = (None, None)
+        """The script's epoch, and the one that it gave Eden for it."""
 
     def before_update(self, batch_idx_train: int | None) -> None:
         """Eden steps before the optimizer."""
@@ -30,6 +33,22 @@ class Schedule:
         """torch's schedulers step after it, but for the one that needs a validation loss."""
         if not (self.eden or isinstance(self.scheduler, (type(None), ReduceLROnPlateau))):
             self.scheduler.step()
+
+    def follow(self, script_epoch: int | None, epoch: int | None) -> None:
+        """Put Eden where the script had it in that earlier epoch; with None, where it has it."""
+        if not (script_epoch is not None and self._has_epochs()):
+            return
+        if self._own_epoch[0] != script_epoch:
+            self._own_epoch = script_epoch, self.scheduler.epoch
+        wanted = max(self._own_epoch[1] - (0 if epoch is None else script_epoch - epoch), 0)
+        if wanted != self.scheduler.epoch and (epoch is not None or self._moved):
+            self.scheduler.step_epoch(wanted)
+        self._moved = epoch is not None
+
+    def _has_epochs(self) -> bool:
+        return (
+            self.eden and hasattr(self.scheduler, "epoch") and hasattr(self.scheduler, "step_epoch")
+        )
 
     def rates(self, base_lr: float) -> Rates:
         """Where the first group's rate stands."""
@@ -96,14 +115,14 @@ class Schedule:
         epoch = getattr(scheduler, "epoch", None)
         # Whatever rates the scheduler does not restore must match those that it does.
         rescale_scheduler(scheduler, old=now, new=then)
-        saved = snapshot["optimizer"]
+        saved = snapshot.get("optimizer") or {"state": {}, "param_groups": []}
         later = self.optimizer.state_dict()["param_groups"][len(saved["param_groups"]) :]
         rescale_groups(later, old=now, new=then)  # added since the snapshot
         self.optimizer.load_state_dict({**saved, "param_groups": saved["param_groups"] + later})
-        if scheduler is not None and not later:
+        if scheduler is not None and snapshot.get("scheduler") and not later:
             scheduler.load_state_dict(snapshot["scheduler"])
         rescale_rates(self.optimizer, scheduler, old=then, new=new)
-        if self.eden and epoch is not None and hasattr(scheduler, "step_epoch"):
+        if self._has_epochs():
             scheduler.step_epoch(epoch)
 
 

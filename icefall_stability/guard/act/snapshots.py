@@ -1,4 +1,4 @@
-"""Rank 0's files: snapshots, the ledger, and the checkpoints of abandoned branches."""
+"""Rank 0's files under ``stability/``: the snapshots and the ledger of rollbacks."""
 
 from __future__ import annotations
 
@@ -7,58 +7,81 @@ import io
 import json
 import logging
 import os
-import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...checkpoint.folder import NUMBERED
-from ...checkpoint.io import read, write
+from ...checkpoint.folder import newest_first
+from ...checkpoint.io import read, read_weights, write
 from ...checkpoint.metadata import read_metadata
 from ...err import InputError, check_version
 from ...files import atomic_write
 from .. import state as stored
-from ..policy.state import RollbackHistory, State
+from ..policy.state import RollbackHistory, Snapshot, State
+from ..policy.thresholds import LIMITS
 
 
 class Snapshots:
-    """``<exp_dir>/stability``. A snapshot is an icefall checkpoint without a sampler."""
+    """A snapshot is an icefall checkpoint without a sampler. Other runs' are left alone."""
 
     def __init__(self, exp_dir: Path) -> None:
         self.exp_dir = exp_dir
         self.folder = exp_dir / "stability"
         self._in_memory: dict[Path, bytes] = {}
+        self._newest: tuple[Snapshot | None, Path] = (None, exp_dir)
 
-    def path(self, run: str, updates: int) -> Path:
-        """Where a snapshot lives."""
-        return self.folder / "snapshots" / f"{run[:8]}-{updates}.pt"
+    def path(self, snapshot: Snapshot, state: State) -> Path:
+        if snapshot.file:
+            return self.exp_dir / snapshot.file
+        return self.folder / "snapshots" / f"{state.history.run[:8]}-{snapshot.updates}.pt"
 
     def newest_is_gone(self, state: State) -> bool:
-        path = self.path(state.history.run, state.snapshots[-1]) if state.snapshots else None
-        return not (path in self._in_memory or os.path.isfile(path or ""))
+        if not state.snapshots:
+            return True
+        if self._newest[0] is not state.snapshots[-1]:  # this is asked at every step
+            self._newest = state.snapshots[-1], self.path(state.snapshots[-1], state)
+        return not (os.path.isfile(self._newest[1]) or self._newest[1] in self._in_memory)
 
-    def save(self, snapshot: dict[str, Any], state: State, needed: bool) -> str | None:
-        """Write the state's newest snapshot and remove those that it does not list, or return
-        why not. One that is ``needed`` then stays in memory."""
-        *older, path = (self.path(state.history.run, updates) for updates in state.snapshots)
-        snapshot["files_then"] = {p.name: p.lstat().st_mtime_ns for p in self.exp_dir.glob("*.pt")}
+    def save(
+        self,
+        content: dict[str, Any],
+        state: State,
+        pinned: Collection[Snapshot],
+        before: Sequence[Snapshot],
+    ) -> tuple[tuple[Snapshot, ...], str | None]:
+        """Write the state's newest snapshot, and remove those that it no longer lists.
+
+        On a full disk the files stay as they are, and the pinned snapshots are held in memory.
+
+        Returns:
+          The snapshots that there are now, and why the file could not be written.
+        """
+        held, error = state.snapshots, None
+        path = self.path(held[-1], state)
         try:
-            write(snapshot, path, sync=False)
-        except OSError as error:
-            if needed:
-                buffer = io.BytesIO()
-                torch.save(snapshot, buffer)
-                self._in_memory = {path: buffer.getvalue()}
-            return str(error)
-        for other in set(path.parent.glob("*.pt")).difference(older, [path]):
-            with contextlib.suppress(OSError):
+            times = {p.name: p.lstat().st_mtime_ns for p in self.exp_dir.glob("*.pt")}
+            content["files_then"] = times
+            write(content, path, sync=False)
+            self._in_memory.pop(path, None)
+        except OSError as problem:
+            buffer, error = io.BytesIO(), str(problem)
+            torch.save(content, buffer)
+            self._in_memory[path] = buffer.getvalue()
+            older = (s for s in before if s.updates < held[-1].updates)
+            kept = (s for s in older if s in pinned or self.path(s, state) not in self._in_memory)
+            held = (*kept, held[-1])
+        paths = {self.path(snapshot, state) for snapshot in held}
+        self._in_memory = {p: data for p, data in self._in_memory.items() if p in paths}
+        with contextlib.suppress(OSError):
+            for other in set(path.parent.glob(f"{state.history.run[:8]}-*.pt")) - paths:
                 other.unlink()
-        return None
+        return held, error
 
-    def load(self, path: Path) -> dict[str, Any] | None:
-        """A snapshot, or None if it is gone or damaged."""
+    def load(self, snapshot: Snapshot, state: State) -> dict[str, Any] | None:
+        """All of a snapshot, or None if it is gone or damaged."""
+        path = self.path(snapshot, state)
         if path in self._in_memory:
             data = io.BytesIO(self._in_memory[path])
             return torch.load(data, map_location="cpu", weights_only=False)
@@ -67,6 +90,23 @@ class Snapshots:
         except InputError as error:
             logging.warning(f"Passing over a snapshot. {error}")
             return None
+
+    def weights(self, snapshot: Snapshot, state: State) -> dict[str, Any]:
+        """Its ``model`` alone."""
+        path = self.path(snapshot, state)
+        in_memory = self.load(snapshot, state) if path in self._in_memory else None
+        return in_memory["model"] if in_memory else read_weights(path)
+
+    def stand_ins(self, state: State) -> list[Snapshot]:
+        """This run's latest checkpoints, which serve where snapshots are lost."""
+        found = {}
+        for _, path in newest_first(self.exp_dir):
+            with contextlib.suppress(InputError):
+                then = stored.load(read_metadata(path).get("stability", {}))
+                step, updates = then.progress.step, then.progress.updates
+                if then.history.run == state.history.run and step <= state.progress.step:
+                    found[updates] = Snapshot(updates, step, then.lr, file=path.name)
+        return sorted(found.values())[-LIMITS.stand_ins :]
 
     def write_history(self, history: RollbackHistory) -> None:
         """Make the back-off outlive the process, also if no checkpoint follows it."""
@@ -90,58 +130,3 @@ class Snapshots:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             logging.warning(f"Ignoring {path}, which is damaged ({error!r}).")
             return None
-
-    def set_aside(self, snapshot: Mapping[str, Any], label: str) -> list[str]:
-        """Move away the checkpoints written after the snapshot. Returns their names."""
-        moved = []
-        for path in sorted(self.exp_dir.glob("*.pt")):
-            if not _follows(path, snapshot):
-                continue
-            home = self.folder / "abandoned" / label
-            copy = 1
-            while (home / path.name).exists():
-                copy += 1
-                home = self.folder / "abandoned" / f"{label}.{copy}"
-            try:
-                home.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, home / path.name)
-            except OSError:  # no room even for a folder
-                path.rename(path.with_name(f"abandoned-{label}-{path.name}.bak"))
-            moved.append(path.name)
-        for kind in ("train", "valid"):  # the best so far is an earlier epoch again
-            best = f"best-{kind}-loss.pt"
-            epoch = self.exp_dir / f"epoch-{snapshot.get(f'best_{kind}_epoch')}.pt"
-            if best in moved and epoch.is_file():
-                self._copy(epoch, self.exp_dir / best)
-        return moved
-
-    def export(self, snapshot: Mapping[str, Any], path: Path) -> tuple[str | None, int | None]:
-        """After :meth:`set_aside`: the snapshot under a name that icefall loads, and its number."""
-        step = snapshot["batch_idx_train"]
-        named = self.exp_dir / f"checkpoint-{step}.pt"
-        if step and (named.is_file() or self._copy(path, named)):
-            return str(named), step
-        return str(path) if path.is_file() else None, None
-
-    def _copy(self, source: Path, destination: Path) -> bool:
-        try:
-            with open(source, "rb") as old, atomic_write(destination) as new:
-                shutil.copyfileobj(old, new)
-        except OSError as error:
-            logging.error(f"Could not copy {source} to {destination}: {error}")
-            return False
-        return True
-
-
-def _follows(path: Path, snapshot: Mapping[str, Any]) -> bool:
-    numbered = NUMBERED.fullmatch(path.name)
-    if not (numbered or path.name.startswith("best-")):
-        return False
-    ours = snapshot["stability"]
-    if numbered and numbered[1] == "checkpoint":
-        return int(numbered[2]) > ours["progress"]["step"]
-    with contextlib.suppress(KeyError, TypeError):
-        theirs = read_metadata(path)["stability"]
-        if theirs["ledger"]["run"] == ours["ledger"]["run"]:
-            return theirs["progress"]["updates"] > ours["progress"]["updates"]
-    return path.lstat().st_mtime_ns != snapshot["files_then"].get(path.name)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...events import CutFault
+from ...grad_scale import WARN_BELOW
 from ..policy.observations import RankReport
 from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT
 from ..policy.thresholds import LIMITS
 from .batch import CutBatch
 from .forward import Forward, LossFn, Pass, is_out_of_memory
+from .precision import enclosing
 from .tensors import first_non_finite, shrunk, watching_outputs
 
 _SHRUNK_TRIES = 3
@@ -23,7 +25,7 @@ def diagnose(
     first: Pass,
     flaw: CutFault,
     report: RankReport,
-    last_good_batch: CutBatch | None = None,
+    last_good_batch: tuple[CutBatch, Sequence[int]] | None = None,
     training: bool = True,
 ) -> Pass:
     """Fill in ``report``. Returns a clean pass over the remaining rows, perhaps none."""
@@ -38,7 +40,7 @@ class _Retries:
         forward: Forward,
         batch: CutBatch,
         loss_fn: LossFn,
-        last_good_batch: CutBatch | None,
+        last_good_batch: tuple[CutBatch, Sequence[int]] | None,
         training: bool,
     ) -> None:
         self._forward = forward
@@ -46,7 +48,7 @@ class _Retries:
         self._loss_fn = loss_fn
         self._last_good_batch = last_good_batch
         self._training = training
-        self._amp = training  # icefall validates in fp32
+        self._fp32 = False
         self._details: dict[int, tuple[CutFault, str]] = {}
 
     def run(self, first: Pass, flaw: CutFault, report: RankReport) -> Pass:
@@ -59,22 +61,19 @@ class _Retries:
             report.weights_non_finite = True
             return Pass([])
 
-        rows, bad = self._forward.screen(self._batch, rows, read_device=True)
-        if bad or len(rows) == 1:  # a lone cut gets the second chance that bisection gives others
-            report.bad_data += bad
-            first, again = self._try(rows)
-            if again is None:
-                return first
-            flaw = again
+        first, again = self._try(rows)
+        if again is None:
+            report.passing_fault = flaw
+            return first
+        flaw = again
 
-        if self._amp and forward.amp_dtype is not None and flaw is not CutFault.ERROR:
-            self._amp = False
+        if self._training and forward.uses_half and flaw is not CutFault.ERROR:
+            self._fp32 = True
             in_fp32 = self._try(rows)[1]
             if in_fp32 is None:
-                self._amp = True
-                return self._finish(rows, report, finite_in_fp32=True)
-            self._amp = in_fp32 is CutFault.ERROR  # this loss_fn cannot run in fp32
-        tried_fp32 = self._training and not self._amp
+                return self._out_of_range(rows, flaw, report)
+            self._fp32 = in_fp32 is not CutFault.ERROR  # else this loss_fn cannot run in fp32
+        searched_in_fp32 = self._fp32
 
         failing, clean = self._bisect(rows, flaw, first)
         if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
@@ -83,7 +82,7 @@ class _Retries:
         report.passes_with_smaller_weights = (
             report.model_works_on_other_cuts and self._weights_are_at_fault(failing, clean[:1])
         )
-        self._amp = self._training
+        self._fp32 = False
         too_large = (
             len(rows) <= LIMITS.few_cuts
             and report.model_works_on_other_cuts
@@ -99,10 +98,8 @@ class _Retries:
             self._batch.blame(r, *self._details.get(r, fallback)) for r in failing
         ]
         if report.passes_with_smaller_weights or 2 * len(failing) > len(rows):
-            report.module = self._locate(failing)
-        return self._finish(
-            [r for r in rows if r not in failing], report, finite_in_fp32=tried_fp32
-        )
+            report.module = self._locate(failing)[1]
+        return self._finish([r for r in rows if r not in failing], report, searched_in_fp32)
 
     def _finish(self, rows: list[int], report: RankReport, finite_in_fp32: bool) -> Pass:
         """The pass that counts. If it fails too, no single cut is to blame."""
@@ -111,14 +108,40 @@ class _Retries:
             return result
         if result.error is not None:
             report.raised, report.error = len(rows), _describe(result.error)
+        elif finite_in_fp32:
+            return self._out_of_range(rows, flaw, report)
         else:
-            report.module = self._locate(rows)
-            report.finite_in_fp32 = finite_in_fp32
-            if not finite_in_fp32:
-                report.model_works_on_other_cuts = False
-                report.failing_cuts += [self._batch.blame(row, flaw) for row in rows]
+            report.module = self._locate(rows)[1]
+            report.model_works_on_other_cuts = False
+            report.failing_cuts += [self._batch.blame(row, flaw) for row in rows]
         self._forward.undo(self._training)
         return Pass([], error=result.error)
+
+    def _out_of_range(self, rows: list[int], flaw: CutFault, report: RankReport) -> Pass:
+        """These rows are finite in fp32 alone. Find out how much of it they need, and use it."""
+        forward, self._fp32 = self._forward, False
+        now, changes = forward.precision, forward.may_change_precision
+        if flaw is CutFault.NON_FINITE_GRADIENT and forward.gradients.scaling:
+            scale = float(forward.measure(Pass([]), backward=False)[3])
+            if not changes or scale * forward.gradients.scale_back_off >= WARN_BELOW:
+                return self._try(rows)[0]  # still the scaler's business
+        report.finite_in_fp32 = True
+        name, report.module = self._locate(rows)
+        if changes:
+            if forward.could_use_bf16():
+                forward.precision = now._replace(bf16=True)
+                report.finite_in_bf16 = not self._try(rows)[1]
+            for block in () if report.finite_in_bf16 else enclosing(name):
+                forward.precision = now._replace(fp32_blocks=(*now.fp32_blocks, block))
+                if not self._try(rows)[1]:
+                    report.block = block
+                    break
+            forward.precision, self._fp32 = now, True
+            result, still = self._try(rows)
+            if still is None:
+                return result
+        forward.undo()
+        return Pass([])
 
     def _bisect(self, rows: list[int], flaw: CutFault, first: Pass) -> tuple[list[int], list[int]]:
         """The rows that fail alone, and those seen to work."""
@@ -158,9 +181,9 @@ class _Retries:
         forward = self._forward
         forward.undo(self._training)
         batch = self._batch if batch is None else batch
-        result = forward.run(batch, rows, self._loss_fn, backward=self._training, amp=self._amp)
-        loss, norm, buffers, _ = forward.measure(result, self._training).tolist()
-        return result, forward.flaw(result.error is not None, loss, norm, buffers)
+        modes = {"backward": self._training, "autocast": self._training, "fp32": self._fp32}
+        result = forward.run(batch, rows, self._loss_fn, **modes)  # icefall validates in fp32
+        return result, forward.flaw_of(result, self._training)
 
     def _weights_are_at_fault(self, failing: list[int], company: list[int]) -> bool:
         """A model on the verge of diverging overflows on its longest cuts first. A bad cut is
@@ -175,17 +198,20 @@ class _Retries:
             return any(not self._try(sorted([row, *company]))[1] for row in ordinary)
 
     def _last_good_batch_works(self) -> bool:
-        last_good_batch = self._last_good_batch
-        return (
-            last_good_batch is not None
-            and not self._try(range(min(2, len(last_good_batch))), last_good_batch)[1]
-        )
+        if self._last_good_batch is None:
+            return False
+        batch, rows = self._last_good_batch
+        return not self._try(rows[:2], batch)[1]
 
-    def _locate(self, rows: Sequence[int]) -> str | None:
+    def _locate(self, rows: Sequence[int]) -> tuple[str, str | None]:
+        """The module in which the first non-finite value arises: its name, and words for it."""
         model = self._forward.model
         with watching_outputs(model) as found:
             self._try(rows)
-        return found[0] if found else self._forward.first_bad_gradient()
+        if not found:
+            return "", self._forward.first_bad_gradient()
+        kind = type(model.get_submodule(found[0])).__name__
+        return found[0], f"{found[0] or 'the model'} ({kind})"
 
 
 def _describe(error: BaseException | None) -> str:

@@ -7,7 +7,7 @@ import gc
 import math
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Callable, Protocol
 
@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from ...events import CutFault
+from ..config import GuardConfig
+from ..policy.state import Precision
 from ..policy.thresholds import LIMITS
 from ..step import add_info
 from .batch import CutBatch
+from .precision import has_bf16, running_in
 from .screen import Screen
-from .tensors import BuffersAndRng, first_non_finite, total_norm
+from .tensors import BuffersAndRng, first_non_finite, norms, total_norm
 
 LossFn = Callable[[nn.Module, Any], Any]
 
@@ -66,23 +69,36 @@ class Forward:
     """Runs ``loss_fn`` on the bare module. Nothing here is a collective."""
 
     def __init__(
-        self, model: nn.Module, gradients: Gradients, amp_dtype: torch.dtype | None, mean: bool
+        self,
+        model: nn.Module,
+        gradients: Gradients,
+        amp_dtype: torch.dtype | None,
+        config: GuardConfig,
     ) -> None:
         self.model = model
         self.gradients = gradients
         self.device = gradients.device
         self.amp_dtype = None if amp_dtype == torch.float32 else amp_dtype
-        self.mean = mean
+        self.uses_half = self.amp_dtype is not None or gradients.scaling
+        """A scaler without ``amp_dtype`` is the sign of an autocast inside ``loss_fn``."""
+        self.may_change_precision = config.change_precision
+        self.mean = config.loss_reduction == "mean"
         self.buffers = BuffersAndRng(model, self.device)
         self.screen = Screen()
+        self.precision = Precision()
         self.too_big: list[tuple[int, int]] = []
         """(rows, longest row) of pieces that ran out of memory; like ones are split at once."""
         self._one = torch.ones((), device=self.device)
+        self._zero = torch.zeros((), device=self.device)
 
-    def begin(self, too_big: Sequence[tuple[int, int]]) -> None:
+    def begin(self, too_big: Sequence[tuple[int, int]], precision: Precision) -> None:
         """Mark the point that each retry of a new batch starts from."""
-        self.too_big = list(too_big)
+        self.too_big, self.precision = list(too_big), precision
         self.buffers.mark()
+
+    def could_use_bf16(self) -> bool:
+        in_bf16 = self.precision.bf16 or self.amp_dtype == torch.bfloat16
+        return not in_bf16 and has_bf16(self.device)
 
     def run(
         self,
@@ -91,29 +107,41 @@ class Forward:
         loss_fn: LossFn,
         *,
         backward: bool,
-        amp: bool = True,
+        autocast: bool = True,
+        fp32: bool = False,
     ) -> Pass:
-        """The loss of these rows, with its gradient left in ``.grad``. Errors are returned."""
-        pieces = self._presplit(batch, rows) if rows else []
+        """The loss of these rows, with its gradient left in ``.grad``. Errors are returned.
+
+        Args:
+          autocast: Whether to apply ``amp_dtype``.
+          fp32: Also override an autocast that is inside ``loss_fn``.
+        """
+        # Only a training pass in the run's own precision says what will fit next time.
+        too_big = self.too_big if backward and not fp32 else list(self.too_big)
+        pieces = _split(batch, rows, too_big) if rows else []
         while True:
             result = Pass(rows)
             for piece in pieces:
                 try:
-                    self._run_piece(batch, piece, loss_fn, result, backward, amp)
+                    with self._precision(autocast, fp32):
+                        out = loss_fn(self.model, batch.take(piece))
+                    self._add(out, len(piece), result, backward)
                 except Exception as error:
                     # The traceback's frames hold the activations.
                     traceback.clear_frames(error.__traceback__)
                     result = Pass(rows, error=error)
                     break
-            if result.error is None or not is_out_of_memory(result.error):
+                finally:
+                    out = None
+            if not is_out_of_memory(result.error):
                 return result
             self.undo(backward)
             gc.collect()
             torch.cuda.empty_cache()
             if len(piece) == 1:
                 return result
-            self.too_big.append(_size(batch, piece))
-            pieces = [part for old in pieces for part in self._presplit(batch, old)]
+            too_big.append(_size(batch, piece))
+            pieces = [part for old in pieces for part in _split(batch, old, too_big)]
 
     def undo(self, backward: bool = True) -> None:
         """Take back the last pass."""
@@ -122,30 +150,37 @@ class Forward:
         self.buffers.restore()
 
     def measure(self, result: Pass, backward: bool = True) -> Tensor:
-        """Loss, scaled gradient norm, buffer norm and scale, on the device and not yet read."""
-        loss = result.loss if result.loss is not None else torch.zeros((), device=self.device)
+        """On the device and not yet read: the loss, the scaled gradient norm, the buffers' norm,
+        the scale, and the norm of the first gradient."""
         parameters = self.gradients.parameters if backward else []
-        gradients = [grad for p in parameters if (grad := p.grad) is not None]
+        each = norms([grad for p in parameters if (grad := p.grad) is not None], self.device)
+        buffers = [t for _, t in self.buffers.watched()]
         return torch.stack(
             [
-                loss,
-                total_norm(gradients, self.device),
-                total_norm([t for _, t in self.buffers.watched()], self.device),
+                self._zero if result.loss is None else result.loss,
+                each.norm().float(),
+                total_norm(buffers, self.device) if buffers else self._zero,
                 self.gradients.scaled(self._one),
+                each[0].float(),
             ]
         )
 
-    def flaw(self, raised: bool, loss: float, norm: float, buffers: float) -> CutFault | None:
-        """What is wrong with a measured pass. Under a scaler, overflow is routine."""
+    def flaw(
+        self, raised: bool, loss: float, norm: float, buffers: float, scale: float
+    ) -> CutFault | None:
+        """What is wrong with a measured pass. An overflow is routine at a scaler's usual scales."""
         if raised:
             return CutFault.ERROR
         if not math.isfinite(loss):
             return CutFault.NON_FINITE_LOSS
         if not math.isfinite(buffers):
             return CutFault.NON_FINITE_BUFFER
-        return (
-            None if math.isfinite(norm) or self.gradients.scaling else CutFault.NON_FINITE_GRADIENT
-        )
+        routine = self.gradients.scaling and scale > LIMITS.small_scale
+        return None if math.isfinite(norm) or routine else CutFault.NON_FINITE_GRADIENT
+
+    def flaw_of(self, result: Pass, backward: bool = True) -> CutFault | None:
+        """Measure and judge, which reads the device."""
+        return self.flaw(result.error is not None, *self.measure(result, backward).tolist()[:4])
 
     def first_bad_gradient(self) -> str | None:
         """The parameter nearest the loss whose gradient is not finite."""
@@ -153,41 +188,45 @@ class Forward:
         name = first_non_finite((name, p.grad) for name, p in named)
         return name and f"the gradient of {name}"
 
-    def _run_piece(
-        self,
-        batch: CutBatch,
-        piece: Sequence[int],
-        loss_fn: LossFn,
-        result: Pass,
-        backward: bool,
-        amp: bool,
-    ) -> None:
-        autocast: Any = contextlib.nullcontext()
-        if self.amp_dtype is not None:
-            autocast = torch.autocast(self.device.type, dtype=self.amp_dtype, enabled=amp)
-        with autocast:
-            out = loss_fn(self.model, batch.take(piece))
+    @contextlib.contextmanager
+    def _precision(self, autocast: bool, fp32: bool) -> Iterator[None]:
+        bf16, blocks = self.precision.bf16, ("",) if fp32 else self.precision.fp32_blocks
+        with contextlib.ExitStack() as stack:
+            if self.amp_dtype is not None:
+                dtype, enabled = torch.bfloat16 if bf16 else self.amp_dtype, autocast and not fp32
+                stack.enter_context(torch.autocast(self.device.type, dtype, enabled))
+            for name in blocks:
+                block = self.model.get_submodule(name)
+                stack.enter_context(running_in(block, torch.float32, self.device))
+            if bf16 and self.amp_dtype is None:
+                stack.enter_context(running_in(self.model, torch.bfloat16, self.device))
+            yield
+
+    def _add(self, out: Any, cuts: int, result: Pass, backward: bool) -> None:
         loss, info = out if isinstance(out, tuple) and len(out) == 2 else (out, None)
         if not torch.is_tensor(loss) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss)
             raise TypeError(f"loss_fn must return one number as a tensor, or (that, info): {got}.")
-        if self.mean and len(piece) < len(result.rows):
-            loss = loss * (len(piece) / len(result.rows))
+        if self.mean and cuts < len(result.rows):
+            loss = loss * (cuts / len(result.rows))
         if backward:
             self.gradients.scaled(loss).backward()
         value = loss.detach().reshape(()).to(self.device, torch.float32)
         result.loss = value if result.loss is None else result.loss + value
         result.info = add_info(result.info, info)
 
-    def _presplit(self, batch: CutBatch, rows: Sequence[int]) -> list[Sequence[int]]:
-        if len(rows) > 1 and self.too_big:
-            count, longest = _size(batch, rows)
-            for n, length in self.too_big:
-                alike = max(length, longest) <= LIMITS.like_duration * min(length, longest)
-                if alike and count * longest >= LIMITS.like_size * n * length:
-                    half = count // 2
-                    return self._presplit(batch, rows[:half]) + self._presplit(batch, rows[half:])
-        return [rows]
+
+def _split(
+    batch: CutBatch, rows: Sequence[int], too_big: Sequence[tuple[int, int]]
+) -> list[Sequence[int]]:
+    if len(rows) > 1 and too_big:
+        count, longest = _size(batch, rows)
+        for n, length in too_big:
+            alike = max(length, longest) <= LIMITS.like_duration * min(length, longest)
+            if alike and count * longest >= LIMITS.like_size * n * length:
+                halves = rows[: count // 2], rows[count // 2 :]
+                return [piece for half in halves for piece in _split(batch, half, too_big)]
+    return [rows]
 
 
 def _size(batch: CutBatch, rows: Sequence[int]) -> tuple[int, int]:

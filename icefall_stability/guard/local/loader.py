@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from lhotse import CutSet
@@ -18,6 +19,8 @@ from ..policy.quarantine import BadCut
 from .batch import CutBatch, SelectRows, empty_batch
 
 _FAILURES = "icefall_stability.unreadable"
+_EPOCHS_A_PASS = 100_000
+"""A further pass takes the order of an epoch so much later, which no run gets to."""
 _NOT_COPIED = ("dataset", "sampler", "batch_sampler", "shuffle")
 
 
@@ -81,6 +84,16 @@ class _Counted:
             stats[consumed.epoch] = ahead
 
 
+class _Skipping:
+    """A sampler without its first batches, which so need not be loaded."""
+
+    def __init__(self, sampler: Any, count: int) -> None:
+        self._sampler, self._count = sampler, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._sampler, self._count, None)
+
+
 class Loaders:
     """Keeps a forgiving twin of each DataLoader, so that persistent workers persist."""
 
@@ -92,18 +105,45 @@ class Loaders:
         self, loader: Iterable[Any], hidden: frozenset[str]
     ) -> Iterator[tuple[CutBatch, list[BadCut]]]:
         """Each batch, with its cuts that failed to load. ``hidden`` cuts are not even tried."""
-        if type(loader) is DataLoader and loader.batch_sampler is None:
+        if _has_twin(loader):
             if loader not in self._twins:
                 self._twins[loader] = _twin(loader)
             loader, dataset = self._twins[loader]
             dataset.hidden = hidden
         sampler = getattr(loader, "sampler", None)
-        for batch in sampler.track(loader) if hasattr(sampler, "track") else loader:  # type: ignore[union-attr]
+        return self._unpack(sampler.track(loader) if hasattr(sampler, "track") else loader)  # type: ignore[union-attr]
+
+    def iterate_again(
+        self, loader: Any, hidden: frozenset[str], number: int, skip: int
+    ) -> Generator[tuple[CutBatch, list[BadCut]], None, None]:
+        """A further pass in an order of its own, from its batch ``skip`` on."""
+        parts = [getattr(loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+        parts.insert(2, getattr(parts[2], "sampler", None))
+        sampler: Any = next((p for p in (*parts[:3], loader) if hasattr(p, "set_epoch")), None)
+        epoch = getattr(sampler, "epoch", None)
+        if epoch is not None:
+            sampler.set_epoch(epoch + number * _EPOCHS_A_PASS)
+        try:
+            if _has_twin(loader):
+                draws = not isinstance(loader.dataset, IterableDataset)
+                loader, dataset = _twin(loader, _Skipping(loader.sampler, skip) if draws else None)
+                dataset.hidden, skip = hidden, 0 if draws else skip
+            yield from self._unpack(itertools.islice(loader, skip, None))
+        finally:
+            if epoch is not None:
+                sampler.set_epoch(epoch)
+
+    def _unpack(self, batches: Iterable[Any]) -> Iterator[tuple[CutBatch, list[BadCut]]]:
+        for batch in batches:
             failures = batch.pop(_FAILURES, []) if isinstance(batch, dict) else []
             yield CutBatch(batch, self._select_rows), failures
 
 
-def _twin(loader: DataLoader) -> tuple[DataLoader, _Forgiving]:
+def _has_twin(loader: Any) -> bool:
+    return type(loader) is DataLoader and loader.batch_sampler is None
+
+
+def _twin(loader: Any, sampler: Any = None) -> tuple[DataLoader, _Forgiving]:
     names = inspect.signature(DataLoader).parameters
     options = {n: getattr(loader, n) for n in names if n not in _NOT_COPIED and hasattr(loader, n)}
     source: Any = loader.dataset
@@ -114,7 +154,7 @@ def _twin(loader: DataLoader) -> tuple[DataLoader, _Forgiving]:
     dataset: Any = _Forgiving(source)
     if isinstance(source, IterableDataset):  # it does its own loading
         return DataLoader(source, **options), dataset
-    sampler: Any = loader.sampler
+    sampler = loader.sampler if sampler is None else sampler
     if not hasattr(sampler, "track") and hasattr(sampler, "diagnostics"):
         sampler = _Counted(sampler)
     return DataLoader(dataset, sampler=sampler, **options), dataset

@@ -23,18 +23,10 @@ class Screen:
     def __init__(self) -> None:
         self._usual: float | None = None
 
-    def __call__(
-        self, batch: CutBatch, rows: Sequence[int], read_device: bool = False
-    ) -> tuple[list[int], list[BadCut]]:
-        """The rows that are fine, and the cuts of the others.
-
-        Args:
-          read_device: Also look at input that is not on the host, which makes the device wait.
-        """
+    def __call__(self, batch: CutBatch, rows: Sequence[int]) -> tuple[list[int], list[BadCut]]:
+        """The rows that are fine, and the cuts of the others. Input on a device costs a read."""
         inputs = batch.inputs
         if inputs is None or not (rows and inputs.numel() and inputs.is_floating_point()):
-            return list(rows), []
-        if inputs.device.type != "cpu" and not read_device:
             return list(rows), []
         flat = inputs.detach().reshape(len(inputs), -1)
         norms = torch.linalg.vector_norm(flat.float(), dim=1).tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,22 +15,28 @@ from torch import Tensor, nn
 from ...checkpoint.metadata import may_be_infinite
 
 
-@torch.no_grad()
-def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The 2-norm of all the tensors, left on the device. It is finite only if they all are."""
+def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm of each tensor, left on the device; a single zero if there is none."""
     if not tensors:
-        return torch.zeros((), device=device)
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    norms = torch._foreach_norm([t.float() if t.dtype == torch.float16 else t for t in dense])
-    return torch.stack([n if n.device == device else n.to(device) for n in norms]).norm().float()
+        return torch.zeros(1, device=device)
+    with torch.no_grad():
+        dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+        each = torch._foreach_norm([t.float() if t.dtype == torch.float16 else t for t in dense])
+        return torch.stack([n if n.device == device else n.to(device) for n in each])
+
+
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm of all the tensors. It is finite only if they all are."""
+    return norms(tensors, device).norm().float()
 
 
 def first_non_finite(named: Iterable[tuple[str, Tensor | None]]) -> str | None:
     """The name of the first tensor whose norm is not finite."""
-    for name, tensor in named:
-        if tensor is not None and not torch.isfinite(total_norm([tensor], tensor.device)):
-            return name
-    return None
+    tensors = {name: tensor for name, tensor in named if tensor is not None}
+    if not tensors:
+        return None
+    each = norms(list(tensors.values()), next(iter(tensors.values())).device).tolist()
+    return next((name for name, norm in zip(tensors, each) if not math.isfinite(norm)), None)
 
 
 class BuffersAndRng:
@@ -101,13 +108,13 @@ def shrunk(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_outputs(model: nn.Module) -> Iterator[list[str]]:
-    """Yields a list that receives the first module whose output is not finite."""
+    """Yields a list that receives the name of the first module whose output is not finite."""
     found: list[str] = []
 
     def hook_for(name: str) -> Any:
         def hook(module: nn.Module, inputs: Any, output: Any) -> None:
             if not found and not _finite(output):
-                found.append(f"{name or 'the model'} ({type(module).__name__})")
+                found.append(name)
 
         return hook
 

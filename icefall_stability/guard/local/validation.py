@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
 
 from ...events import CutFault
 from ..policy.observations import RankReport
@@ -38,30 +40,34 @@ class Validator:
         forward.buffers.mark()
         usable, bad_input = forward.screen(rows, range(len(rows)))
         self._name(bad_input)
-        result = forward.run(rows, usable, loss_fn, backward=False, amp=False)
-        loss, norm, buffers, _ = forward.measure(result, backward=False).tolist()
-        flaw = forward.flaw(result.error is not None, loss, norm, buffers)
-        if flaw:
+        result = forward.run(rows, usable, loss_fn, backward=False, autocast=False)
+        if flaw := forward.flaw_of(result, backward=False):
             report = RankReport()
             result = diagnose(forward, rows, loss_fn, result, flaw, report, training=False)
             self._name(report.bad_data + report.failing_cuts)
         return result, len(rows) - len(result.rows)
 
-    def total(self, batches: Iterable[tuple[CutBatch, list[BadCut]]], loss_fn: LossFn) -> Any:
-        """The summed info, or the summed loss without one; None if most cuts failed."""
+    def total(
+        self, batches: Iterable[tuple[CutBatch, list[BadCut]]], loss_fn: LossFn
+    ) -> tuple[Any, float]:
+        """The summed info (or loss), which is None if most cuts failed; and the loss a frame."""
         total, error, used, lost = None, None, 0, 0
+        losses: list[Tensor] = []
+        frames = 0
         for batch, unreadable in batches:
             self._name(unreadable)
             result, left_out = self._batch(batch, loss_fn)
             used, lost = used + len(result.rows), lost + left_out + len(unreadable)
             error = error or result.error
             if result.loss is not None:
+                losses.append(result.loss)
+                frames += sum(batch.lengths[row] for row in result.rows)
                 total = add_info(total, float(result.loss) if result.info is None else result.info)
         if error is not None and not used:
             raise error
         if lost:
             logging.warning(f"Stability guard: {lost} of {used + lost} dev cuts were left out.")
-        return total if used >= lost else None
+        return (total, float(sum(losses)) / max(frames, 1)) if used >= lost else (None, math.inf)
 
     def _name(self, blames: list[BadCut]) -> None:
         new = [b for b in blames if b.cut_id is None or b.cut_id not in self._named]

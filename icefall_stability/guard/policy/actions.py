@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 from ...events import Cause, Event
-from .state import RollbackRecord, State
+from .state import RollbackRecord, Snapshot, State
 
 
 class Decision(NamedTuple):
@@ -30,6 +31,7 @@ class Rejection(str, Enum):
     PRECISION = "precision"
     ERROR = "error"
     EMPTY = "empty"
+    DEVICE = "device"
     DIVERGENCE = "divergence"
 
 
@@ -40,11 +42,19 @@ class Done(NamedTuple):
     reason: Rejection | None = None
     raises: str | None = None
     """A rank raises its own error if it has one, and otherwise this."""
+    another_pass: bool = False
+    """Over the loader, to make up for lost steps."""
 
 
 class Failure(NamedTuple):
     cause: Cause
-    module: str | None = None
+    where: str | None = None
+    """The first module that is not finite, the ranks whose devices fail, or the script's words."""
+    onset: float = math.inf
+    """The last count of updates before it, where that is known."""
+    device_works: bool = False
+    last_chance: bool = False
+    """Training is over, so nothing can be made up."""
 
 
 class Hold(NamedTuple):
@@ -64,7 +74,6 @@ class Update(NamedTuple):
     check_weights: bool
     norm: float
     """The last batch's, which on one rank need not be measured again."""
-    snapshot_gone: bool = False
 
 
 class ShrinkScale(NamedTuple):
@@ -88,19 +97,31 @@ class LocateOverflow(NamedTuple):
     """Find the first gradient that overflowed, and discard all. Gives ``Failed``."""
 
 
-class Compare(NamedTuple):
-    """Gives ``Compared``."""
+class Audit(NamedTuple):
+    """Measure the present weights and these snapshots' on recent batches. Gives ``Audited``."""
 
-    snapshot: int
-    snapshot_gone: bool
+    snapshots: Sequence[Snapshot]
+    failure: Failure | None = None
+    """The one for which a snapshot is sought."""
+    final: bool = False
+    last_chance: bool = False
+    checkpoint: str | None = None
+    """Where the script saves the final weights."""
+
+
+class TryWeights(NamedTuple):
+    """Train verified weights on a batch that has passed, with no update. Gives ``Tried``."""
+
+    verified: Sequence[Snapshot]
+    failure: Failure
 
 
 class SaveSnapshot(NamedTuple):
     """Save the present point as the newest of the state's snapshots. Gives ``SnapshotSaved``."""
 
-    needed: bool
-    """Keep it in memory if the disk is full."""
-    before: tuple[int, ...]
+    pinned: Collection[Snapshot]
+    """Those to hold in memory if the disk is full."""
+    before: tuple[Snapshot, ...]
 
 
 class RollBack(NamedTuple):
@@ -108,7 +129,25 @@ class RollBack(NamedTuple):
 
     failure: Failure
     record: RollbackRecord
+    target: Snapshot
     base_lr: float
+
+
+class WriteEpoch(NamedTuple):
+    """Write the present point as ``epoch-N.pt``, with this state in it."""
+
+    epoch: int
+    state: State
+
+
+class FollowEpochs(NamedTuple):
+    """Put Eden in an earlier epoch that is being made up; or, with None, in the script's."""
+
+    epoch: int | None
+
+
+class SetStep(NamedTuple):
+    """Put the script's count of batches back to the state's."""
 
 
 class Obstacle(Enum):
@@ -118,15 +157,19 @@ class Obstacle(Enum):
     BUDGET_SPENT = 2
     AT_FLOOR = 3
     NO_SNAPSHOT = 4
+    TOO_FAR = 5
+    NO_DATA_LEFT = 6
 
 
 class Stop(NamedTuple):
     """Leave the model at its last good point, and save that. Gives ``Stopped``."""
 
     failure: Failure
+    target: Snapshot | None
     record: RollbackRecord | None = None
-    """None where the data is at fault and the model is sound."""
+    """None where the model is not the cause."""
     obstacle: Obstacle | None = None
+    rate_is_cause: bool = False
 
 
 class Abort(NamedTuple):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from . import audits, epochs, remedies, resume, steps, updates
 from . import observations as seen
-from . import remedies, resume, steps, updates
 from .actions import Decision
 from .state import Setup, State
 
@@ -15,9 +15,14 @@ _RULES: dict[type, Callable[[Any, State, Setup], Decision]] = {
     seen.Flushed: updates.on_flushed,
     seen.Updated: updates.on_updated,
     seen.WeightsChecked: updates.on_weights_checked,
-    seen.Compared: updates.on_compared,
     seen.SnapshotSaved: updates.on_snapshot_saved,
-    seen.EpochEnded: updates.on_epoch_ended,
+    seen.Validated: audits.on_validated,
+    seen.Audited: audits.on_audited,
+    seen.EpochBegan: epochs.on_epoch_began,
+    seen.BatchTaken: epochs.on_batch_taken,
+    seen.DataEnded: epochs.on_data_ended,
+    seen.Finishing: epochs.on_finishing,
+    seen.Tried: remedies.on_tried,
     seen.Failed: remedies.on_failed,
     seen.Restored: remedies.on_restored,
     seen.Stopped: remedies.on_stopped,

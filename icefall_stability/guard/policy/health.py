@@ -1,87 +1,114 @@
-"""What is normal for this run: the trend of its loss."""
+"""Cheap signals from the training steps. They only ever ask for an audit.
+
+The training loss mixes the model's health with the data and the loss's own weights.
+"""
 
 from __future__ import annotations
 
-import statistics
+import math
 from typing import NamedTuple
 
-_RECENT = 20
+from .thresholds import LIMITS
 
 
-def above(value: float, reference: float, ratio: float) -> bool:
-    """``value > ratio * reference``, also for a negative loss."""
-    return value - reference > (ratio - 1) * abs(reference)
+class Health(NamedTuple):
+    """Losses and gradient norms are a frame. A mark is the lowest value since the last audit."""
 
-
-class Trend(NamedTuple):
-    """The loss a frame over the run."""
-
-    start: float = 0.0
-    """The lowest of the first three batches: one may be a spike, or the blow-up may be on."""
+    batches: int = 0
     recent: tuple[float, ...] = ()
-    slow: float = 0.0
-    """A running mean whose memory grows with the run."""
-    best: float = 0.0
-    """The lowest that ``slow`` has been."""
-    good_until: int = 0
-    """The last update before the loss left its best level."""
-    jump: float = 0.0
-    """The largest rise within ten batches since then."""
-    warned: bool = False
-    doubts: int = 0
-    """How often since then the loss stayed wild, but was no worse than an untrained model's."""
+    """The last few losses."""
+    loss: float = 0.0
+    """A running mean."""
+    scatter: float = 0.0
+    """The mean distance of a batch's loss from it."""
+    loss_mark: float = math.inf
+    highest_loss: float = 0.0
+    norm: float = 0.0
+    """A running geometric mean."""
+    norm_mark: float = math.inf
+    lowest_norm: float = math.inf
+    """Since the weights were last found as good as the best."""
+    highest_norm: float = 0.0
+    buffers: float = 0.0
+    """The norm of the running statistics."""
+    deaf_for: int = 0
+    """Batches in a row with no gradient at the model's first parameter."""
+    harmless_jump: float = 0.0
+    """The largest jump of the loss that an audit has cleared."""
+    alarm: bool = False
 
-    def after(self, level: float, updates: int) -> Trend:
-        """With one more batch's loss."""
-        recent = (*self.recent[1 - _RECENT :], level)
-        if len(recent) <= 3:
-            return Trend(min(recent), recent, min(recent), min(recent))
-        memory = _memory(updates)
-        slow = self.slow + (min(level, self.slow + 2 * abs(self.slow)) - self.slow) / memory
-        best = min(self.best, slow)
-        at_best = not self._risen(slow, 1.05) and not self.is_wild(level)
-        if at_best:
-            return Trend(self.start, recent, slow, best, max(self.good_until, updates - memory))
-        half = len(recent) // 2
-        jump = max(self.jump, statistics.median(recent[half:]) - statistics.median(recent[:half]))
-        return self._replace(recent=recent, slow=slow, best=best, jump=jump)
+    def after(self, loss: float, norm: float, buffers: float, deaf: bool) -> Health:
+        """With one more batch."""
+        if not self.batches:
+            return Health(1, (loss,), loss, 0.0, loss, abs(loss), norm, buffers=buffers)
+        batches = self.batches + 1
+        memory = min(batches, max(LIMITS.least_memory, batches // 10), LIMITS.most_memory)
+        most = LIMITS.outlier * (abs(self.loss) + self.scatter + self.negligible())
+        change = max(-most, min(loss - self.loss, most))
+        mean = self.loss + change / memory
+        if self.norm:
+            factor = max(1 / LIMITS.outlier, min(norm / self.norm, LIMITS.outlier))
+            norm = self.norm * factor ** (1 / memory)
+        settled = batches > LIMITS.norm_settles_after
+        new = Health(
+            batches=batches,
+            recent=(*self.recent[1 - LIMITS.jump_batches :], loss),
+            loss=mean,
+            scatter=self.scatter + (abs(change) - self.scatter) / memory,
+            loss_mark=min(self.loss_mark, mean) if batches > LIMITS.jump_batches else mean,
+            highest_loss=max(self.highest_loss, abs(mean)),
+            norm=norm,
+            norm_mark=min(self.norm_mark, norm) if settled else norm,
+            lowest_norm=min(self.lowest_norm, norm) if settled else norm,
+            highest_norm=max(self.highest_norm, norm),
+            buffers=buffers,
+            deaf_for=self.deaf_for + 1 if deaf else 0,
+            harmless_jump=self.harmless_jump,
+            alarm=self.alarm,
+        )
+        noise = LIMITS.creep_noise * new.scatter / math.sqrt(memory)
+        warm = batches >= LIMITS.least_memory
+        if (
+            new.jump() > max(LIMITS.loss_jump, LIMITS.loss_creep * self.harmless_jump)
+            or (warm and new.ratio(mean - noise, new.loss_mark) > LIMITS.loss_creep)
+            or (warm and buffers > LIMITS.buffer_jump * self.buffers)
+            or norm > LIMITS.norm_growth * new.norm_mark
+            or new.deaf_for == LIMITS.deaf_batches
+        ):
+            return new._replace(alarm=True)
+        return new
 
-    def is_wild(self, level: float) -> bool:
-        """Whether a loss is far above the best level, and above where the run started."""
-        return bool(self.recent) and level > self.start and above(level, self.best, 2.0)
+    def audited(self, sound: bool, at_best: bool) -> Health:
+        """Ask again only if things get worse still."""
+        return self._replace(
+            alarm=False,
+            loss_mark=self.loss,
+            norm_mark=self.norm,
+            lowest_norm=self.norm if at_best else self.lowest_norm,
+            harmless_jump=max(self.harmless_jump, self.jump() * sound),
+        )
 
-    def blown_up(self) -> bool:
-        """Whether the loss has stayed wild."""
-        if len(self.recent) < _RECENT // 2 or not self.is_wild(self.recent[-1]):
-            return False
-        return self.is_wild(statistics.median_low(self.recent))
+    def jump(self) -> float:
+        """How far even the lowest of the last few losses is above the running mean."""
+        return self.ratio(min(self.recent), self.loss) if self.recent else 1.0
 
-    def just_blew_up(self) -> bool:
-        """Whether the last few losses were wild."""
-        return all(map(self.is_wild, self.recent[-3:] or [0.0]))
+    def is_growing(self) -> bool:
+        """Whether the gradient norm has left the level at which the model was at its best."""
+        return self.norm > LIMITS.norm_growth * self.lowest_norm
 
-    def drifting(self, updates: int) -> bool:
-        """Whether the loss has long been well above its best, and nobody has been told."""
-        long = updates - self.good_until > max(100, 4 * _memory(updates))
-        return long and not self.warned and self._risen(self.slow, 1.25)
+    def is_wild(self, loss: float) -> bool:
+        """Whether a loss is far above any level that the run has had."""
+        return self.batches > 0 and loss > LIMITS.loss_jump * self.highest_loss
 
-    def rose_suddenly(self) -> bool:
-        """Whether most of the rise came at once, as when a recipe changes its loss's weights."""
-        return self.jump > (statistics.median_low(self.recent) - self.best) / 2
+    def negligible(self) -> float:
+        """A loss a frame under which any noise would be a large ratio."""
+        return min(LIMITS.negligible_loss, LIMITS.negligible_share * self.highest_loss)
 
-    def doubted(self) -> Trend:
-        """Look again when several more batches are in."""
-        return self._replace(recent=self.recent[-3:], doubts=self.doubts + 1)
+    def ratio(self, loss: float, reference: float) -> float:
+        """``loss / reference``, also where they are negative or near zero.
 
-    def rebased(self, updates: int) -> Trend:
-        """Accept the present level as normal: the data or the loss changed, not the model."""
-        level = max(self.slow, statistics.median_high(self.recent))
-        return Trend(max(self.start, level), self.recent, level, level, updates - _memory(updates))
-
-    def _risen(self, level: float, ratio: float) -> bool:
-        # Near a loss of zero any noise is a large ratio.
-        return above(level, self.best, ratio) and level - self.best > (ratio - 1) * self.start / 50
-
-
-def _memory(updates: int) -> int:
-    return min(max(updates // 20, 10), 1000)
+        >>> pairs = [(2, 1), (0, -1), (4e-4, 1e-4)]
+        >>> [round(Health(highest_loss=3).ratio(*pair), 1) for pair in pairs]
+        [2.0, 2.0, 1.0]
+        """
+        return 1 + (loss - reference) / (abs(reference) + self.negligible() or math.inf)

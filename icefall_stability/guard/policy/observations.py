@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...events import Event
-from .actions import Compare, Done, Failure, RollBack, Stop
+from ...events import CutFault, Event
+from .actions import Audit, Done, Failure, RollBack, Stop
 from .quarantine import BadCut
-from .state import Progress, Rates, RollbackHistory, State
+from .state import Progress, Rates, RollbackHistory, Snapshot, State
 
 
 @dataclass
@@ -26,7 +26,12 @@ class RankReport:
     passes_with_smaller_weights: bool = False
     """A failing cut does: activations are exploding."""
     finite_in_fp32: bool = False
-    """And not under autocast."""
+    """And not under autocast. If ``clean`` is not 0, the gradient is from fp32."""
+    finite_in_bf16: bool = False
+    block: str | None = None
+    """Otherwise: the smallest block that is enough to run in fp32."""
+    passing_fault: CutFault | None = None
+    """It was gone when the very same pass was tried again."""
     weights_non_finite: bool = False
     module: str | None = None
     """Where the first non-finite value appeared."""
@@ -66,6 +71,18 @@ class Gradient(NamedTuple):
     may_be_saved: bool = False
     """The script may save or average the weights after this step."""
     snapshot_gone: bool = False
+    buffers: float = 0.0
+    """The norm of the running statistics."""
+    deaf: bool = False
+    """The model's first parameter has no gradient on any rank."""
+    dev_rose: bool = False
+    """On rank 0."""
+
+
+class Validated(NamedTuple):
+    """This rank's own: it only sets what the next step tells the others."""
+
+    loss_per_frame: float
 
 
 class Unreadable(NamedTuple):
@@ -83,16 +100,13 @@ class Updated(NamedTuple):
     rates_before: Rates
     """Once the schedule had set this update's rate."""
     rates: Rates
-    refused: bool = False
-    """ScaledAdam found the gradient not finite."""
     norm: float | None = None
     """Where ``clip_running`` needs it."""
-    bad_weight: str | None = None
-    snapshot_gone: bool = False
+    flaw: Failure | None = None
 
 
 class WeightsChecked(NamedTuple):
-    bad_weight: str | None
+    flaw: Failure | None
     outcome: Done
 
 
@@ -100,24 +114,63 @@ class Failed(NamedTuple):
     failure: Failure
 
 
-class EpochEnded(NamedTuple):
-    bad_weight: str | None
+class Losses(NamedTuple):
+    """Of one set of weights."""
+
+    values: Sequence[float]
+    """For each batch of each rank; infinite where it failed."""
+    deaf: bool = False
+    """Other audio gives the very same loss."""
 
 
-class Compared(NamedTuple):
-    """One batch's loss under the present weights and under a good snapshot's."""
+class Audited(NamedTuple):
+    action: Audit
+    frames: Sequence[float]
+    present: Losses
+    snapshots: Mapping[Snapshot, Losses]
+    """Those that could be read, and checkpoints in place of the others."""
+    paths: Mapping[int, str] = {}
+    flaw: Failure | None = None
 
-    action: Compare
-    now: float
-    then: float | None
-    levels: Sequence[float]
-    snapshot: str
+
+class Tried(NamedTuple):
+    failure: Failure
+    failing: Sequence[str]
+    """Each rank on which the weights failed, with its host and device."""
 
 
 class SnapshotSaved(NamedTuple):
-    error: str | None
-    in_memory: bool
-    before: tuple[int, ...]
+    held: tuple[Snapshot, ...]
+    error: str | None = None
+    flaw: Failure | None = None
+    """Why it was not taken."""
+
+
+class EpochBegan(NamedTuple):
+    epoch: int | None
+    after_resume: bool
+
+
+class BatchTaken(NamedTuple):
+    """The script asks for the next batch."""
+
+
+class DataEnded(NamedTuple):
+    """A pass over the loader is over."""
+
+    flaw: Failure | None
+    empty: bool
+    """The epoch had no batch, and not because it was resumed at its end."""
+    can_go_on: bool
+    """The loader has not been seen to give nothing a second time."""
+    epochs_left: int | None
+    checkpoint: str | None
+
+
+class Finishing(NamedTuple):
+    """The user says that training is over."""
+
+    problem: str | None = None
 
 
 class Restored(NamedTuple):
@@ -127,6 +180,8 @@ class Restored(NamedTuple):
     progress: Progress | None
     rates: Rates = Rates()
     set_aside: Sequence[str] = ()
+    epochs: Sequence[tuple[int, int]] = ()
+    """(epoch, step) of the epochs' files among those."""
 
 
 class Stopped(NamedTuple):
@@ -174,4 +229,5 @@ class Began(NamedTuple):
 
     step: int | None
     snapshot_gone: bool
-    bad_weight: str | None
+    lr: float
+    """The first group's."""

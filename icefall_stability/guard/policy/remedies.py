@@ -1,77 +1,144 @@
-"""A model that has failed: where to go back to, at what rate, and when to give up."""
+"""A model that has failed: the cause picks the remedy, and only evidence cuts the rate."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from ... import events
 from ...events import Cause, CutFault, Event
 from ...lr.backoff import LADDER_FLOOR, LADDER_TOP, lowered, on_ladder
-from . import report, snapshots
-from .actions import Abort, Decision, Done, Failure, Obstacle, Rejection, RollBack, Stop
-from .observations import Failed, Restored, Stopped
+from . import make_up, report, snapshots
+from .actions import (
+    Abort,
+    Audit,
+    Decision,
+    Done,
+    Failure,
+    Obstacle,
+    Rejection,
+    RollBack,
+    SetRate,
+    Stop,
+    TryWeights,
+)
+from .comparison import Comparison
+from .observations import Failed, Restored, Stopped, Tried
 from .quarantine import MODEL_MAY_BE_AT_FAULT
-from .state import FailureCounts, Progress, Rates, RollbackRecord, Setup, State
+from .state import FailureCounts, Progress, Rates, RollbackRecord, Setup, Snapshot, State
 from .thresholds import LIMITS
 
 
 def on_failed(seen: Failed, state: State, setup: Setup) -> Decision:
-    return recover(seen.failure, state, setup)
+    return recover(seen.failure, state)
 
 
-def recover(failure: Failure, state: State, setup: Setup) -> Decision:
-    """Roll back and back off, or stop if that cannot help."""
-    history, updates, config = state.history, state.progress.updates, setup.config
-    lasted = state.since_rollback
-    record = RollbackRecord(updates, target(state), lasted, failure.cause, history.base_lr)
-    quick = lasted <= LIMITS.quick or _recurs(state)
-    base_lr = lowered(history.base_lr, setup.scaled_adam, config.back_off ** (1 + quick))
-    if setup.scaled_adam:  # its rate is relative, so the top rung suits any model
-        base_lr = min(base_lr, LADDER_TOP)
-    base_lr = max(base_lr, _floor(state, setup))
+def recover(failure: Failure, state: State) -> Decision:
+    """First find out whether other weights would help at all, and then which."""
+    if failure.cause is Cause.NON_FINITE and not failure.device_works:
+        best = [s for s in state.snapshots if s.updates == state.best]
+        return Decision(state, (TryWeights(best, failure),))
+    return Decision(state, (Audit(state.snapshots, failure),))
 
-    if record.returned_to == updates and failure.cause is not Cause.WEIGHTS:
+
+def on_tried(seen: Tried, state: State, setup: Setup) -> Decision:
+    """Where verified weights fail on a batch that has passed, the model is not the cause."""
+    if not seen.failing:
+        return recover(seen.failure._replace(device_works=True), state)
+    outage, where = state.counts.outage, "; ".join(seen.failing)
+    budget = min(max(state.progress.updates, LIMITS.least_outage), LIMITS.most_outage)
+    if outage >= budget:
+        return stop_as_it_is(Failure(Cause.DEVICE, where), state, setup)
+    counts = state.counts._replace(outage=outage or sum(state.counts.failures))
+    told = () if outage else (events.DeviceFailing(state.progress.step, where, budget),)
+    return Decision(state._replace(counts=counts), (Done(reason=Rejection.DEVICE),), told)
+
+
+def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup) -> Decision:
+    """Where to go back to and at what rate, or why not."""
+    history, progress, config, suspicion = (
+        state.history,
+        state.progress,
+        setup.config,
+        state.suspicion,
+    )
+    onset = min(progress.updates, suspicion.since if suspicion else failure.onset)
+    gradual = suspicion is not None and not suspicion.sudden
+    growth = gradual and progress.health.is_growing()
+    tries = history.rollbacks[history.forgiven :]
+    margin = LIMITS.quick if gradual else LIMITS.same_point + state.warm_up
+    recurs = any(onset <= earlier.failed_at + margin for earlier in tries)
+    blow_ups = sum(t.base_lr == history.base_lr and t.cause is not Cause.WEIGHTS for t in tries)
+    rate_is_cause = state.since_rollback > 0 and (
+        growth
+        or recurs
+        or (blow_ups >= LIMITS.most_accidents and failure.cause is not Cause.WEIGHTS)
+    )
+    base_lr = _lowered(state, setup, growth) if rate_is_cause else history.base_lr
+
+    # What a lower rate did not cure had begun before the snapshot.
+    deeper = recurs and rate_is_cause and tries[-1].base_lr > history.base_lr
+    latest = min(failure.onset, tries[-1].returned_to - 1 if deeper else progress.updates)
+    target = _target(comparison, state, latest)
+    returned_to = target.updates if target else 0
+    record = RollbackRecord(
+        int(onset), returned_to, state.since_rollback, failure.cause, history.base_lr
+    )
+
+    if target is None:
+        obstacle = Obstacle.NO_SNAPSHOT
+    elif failure.last_chance:
+        obstacle = Obstacle.NO_DATA_LEFT
+    elif not state.since_rollback and failure.cause is Cause.NON_FINITE:
         obstacle = Obstacle.NO_EARLIER_WEIGHTS
-    elif len(history.rollbacks) - history.forgiven >= config.max_rollbacks:
+    elif len(tries) >= config.max_rollbacks:
         obstacle = Obstacle.BUDGET_SPENT
-    elif base_lr >= history.base_lr:
+    elif config.max_rollback_steps is not None and (
+        progress.step - target.step > config.max_rollback_steps
+    ):
+        obstacle = Obstacle.TOO_FAR
+    elif rate_is_cause and base_lr >= history.base_lr:
         obstacle = Obstacle.AT_FLOOR
     else:
-        return Decision(state, (RollBack(failure, record, base_lr),))
-    return Decision(state, (Stop(failure, record, obstacle),))
+        return Decision(state, (RollBack(failure, record, target, base_lr),))
+    return Decision(state, (Stop(failure, target, record, obstacle, rate_is_cause),))
 
 
-def stop_for_data(cause: Cause, state: State, setup: Setup) -> Decision:
-    """The model is sound, so the run can go on from this very point."""
-    stop = Stop(Failure(cause))
-    if state.snapshots[-1:] == (state.progress.updates,):
-        return Decision(state, (stop,))
-    saving = snapshots.take(state, setup)
-    return Decision(saving.state, (*saving.actions, stop))
+def cut_rate(failure: Failure, ratio: float, state: State, setup: Setup) -> Decision:
+    """Growth that is caught early is cured where it stands. The best snapshot stays."""
+    old, new = state.history.base_lr, _lowered(state, setup, growth=True)
+    if new >= old:
+        return recover(failure, state)
+    health = state.progress.health
+    told = events.RateCut(state.progress.step, old, new, ratio, health.norm / health.lowest_norm)
+    state = state.with_progress(health=health.audited(sound=False, at_best=True))
+    state = state._replace(history=state.history._replace(base_lr=new), suspicion=None)
+    return Decision(state, (SetRate(old, old), Done(applied=True)), (told,))
 
 
-def target(state: State) -> int:
-    """The snapshot to return to: before the loss left its best, and further back each time."""
-    until = state.progress.trend.good_until
-    if _recurs(state):
-        until = min(until, state.history.rollbacks[-1].returned_to - 1)
-    return snapshots.newest(state.snapshots or [0], until)
+def stop_as_it_is(failure: Failure, state: State, setup: Setup) -> Decision:
+    """The model is not the cause, so the run can go on from this very point."""
+    if not state.snapshots or state.snapshots[-1].updates < state.progress.updates:
+        state, saving, _ = snapshots.take(state, setup)
+        return Decision(state, (*saving, Stop(failure, state.snapshots[-1])))
+    return Decision(state, (Stop(failure, state.snapshots[-1]),))
 
 
 def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
-    failure, record, base_lr = seen.action
-    if seen.progress is None:
-        return Decision(state, (Stop(failure, record, Obstacle.NO_SNAPSHOT),))
-    step, to_step = state.progress.step, seen.progress.step
-    rollbacks = (*state.history.rollbacks, record._replace(returned_to=seen.progress.updates))
-    warm_up = int(record.failed_at * LIMITS.warm_up_share)
-    warm_up = min(max(warm_up, LIMITS.least_warm_up), LIMITS.most_warm_up)
-    state = _rewound(state, seen.progress, seen.rates)._replace(
-        history=state.history._replace(base_lr=base_lr, rollbacks=rollbacks), warm_up=warm_up
-    )
-    told: list[Event] = [
-        events.RolledBack(step, to_step, record.base_lr, base_lr, *failure, warm_up, seen.set_aside)
-    ]
+    failure, record, target, base_lr = seen.action
+    if seen.progress is None:  # it was damaged, or does not fit: choose again without it
+        left = tuple(s for s in state.snapshots if s.updates != target.updates)
+        return recover(failure, state._replace(snapshots=left))
+    step, to_step, warm_up = state.progress.step, seen.progress.step, 0
+    if base_lr < record.base_lr:
+        warm_up = int(record.failed_at * LIMITS.warm_up_share)
+        warm_up = min(max(warm_up, LIMITS.least_warm_up), LIMITS.most_warm_up)
+    history = state.history._replace(base_lr=base_lr, rollbacks=(*state.history.rollbacks, record))
+    owed = make_up.after_loss(state.make_up, step - to_step, seen.epochs, setup)
+    state = _rewound(state, seen.progress, seen.rates)
+    state = state._replace(history=history, warm_up=warm_up, make_up=owed)
+    about = (record.base_lr, base_lr, failure.cause, failure.where, warm_up, seen.set_aside)
+    told: list[Event] = [events.RolledBack(step, to_step, *about)]
     state = _pardon(state, step, to_step, MODEL_MAY_BE_AT_FAULT, told)
     return Decision(state, (Done(reason=Rejection.DIVERGENCE),), told)
 
@@ -87,26 +154,45 @@ def on_stopped(seen: Stopped, state: State, setup: Setup) -> Decision:
     return Decision(state, (Abort(aborted.report, seen.checkpoint),), (*told, aborted))
 
 
-def _recurs(state: State) -> bool:
-    """Whether a failure now came before the run got well past the last one."""
-    return any(
-        state.progress.updates <= last.failed_at + max(LIMITS.quick, last.lasted // 4)
-        for last in state.history.rollbacks[-1:]
-    )
+def _target(comparison: Comparison, state: State, latest: float) -> Snapshot | None:
+    """The newest snapshot that is nearer to the best than to the weights that failed."""
+    if comparison.best is None:  # nothing could be measured
+        since = state.suspicion.since if state.suspicion else math.inf
+        well = [s for s in state.snapshots if s.updates < since or s.updates <= state.best]
+    else:
+        failed = comparison.ratio(comparison.present) if state.suspicion else math.inf
+        limit = min(max(failed, 1.0) ** 0.5, LIMITS.compares_well)
+        ratios = {s.updates: comparison.ratio(losses) for s, losses in comparison.snapshots.items()}
+        well = [s for s in state.snapshots if ratios.get(s.updates, math.inf) <= limit]
+    early = [s for s in well if s.updates <= latest]
+    early = early or [s for s in state.snapshots if s.updates <= latest] or well[:1]
+    return early[-1] if early else None
 
 
-def _floor(state: State, setup: Setup) -> float:
-    first_lr = state.history.first_lr
-    ladder = on_ladder(first_lr, setup.scaled_adam)
-    return setup.config.min_base_lr or (
-        LADDER_FLOOR if ladder else first_lr * LIMITS.lowest_lr_share
-    )
+def _lowered(state: State, setup: Setup, growth: bool) -> float:
+    """icefall's 0.005 first, and then a factor. Growth takes a factor at once, under 0.02 too."""
+    history, config = state.history, setup.config
+    factor = config.back_off ** (1 + (growth or state.since_rollback <= LIMITS.quick))
+    by_a_rung = setup.scaled_adam and not growth and history.base_lr == history.first_lr
+    base_lr = lowered(history.base_lr, by_a_rung, factor)
+    if setup.scaled_adam:  # its rate is relative, so the top rung suits any model
+        base_lr = min(base_lr, LADDER_TOP)
+    ladder = on_ladder(history.first_lr, setup.scaled_adam) and history.base_lr >= LADDER_FLOOR
+    floor = LADDER_FLOOR if ladder and not growth else history.first_lr * LIMITS.lowest_lr_share
+    return max(base_lr, config.min_base_lr or floor)
 
 
 def _rewound(state: State, progress: Progress, rates: Rates) -> State:
-    kept = tuple(n for n in state.snapshots if n <= progress.updates)
+    kept = tuple(s for s in state.snapshots if s.updates <= progress.updates)
     return state._replace(
-        progress=progress, rates=rates, snapshots=kept, counts=FailureCounts(), since_rollback=0
+        progress=progress._replace(surge=()),
+        rates=rates,
+        snapshots=kept,
+        best=min(state.best, progress.updates),
+        last_audit=progress.updates,
+        suspicion=None,
+        counts=FailureCounts(),
+        since_rollback=0,
     )
 
 

@@ -81,9 +81,12 @@ def on_parts_lacking(seen: PartsLacking, state: State, setup: Setup) -> Decision
 def on_began(seen: Began, state: State, setup: Setup) -> Decision:
     if seen.step is not None:
         state = state.with_progress(step=seen.step)
-    if seen.snapshot_gone and not seen.bad_weight:
-        return snapshots.replace_newest(state)
-    return Decision(state, (Done(),))
+    if not state.lr:
+        state = state._replace(
+            rates=state.rates._replace(last_lr_ratio=seen.lr / state.history.base_lr)
+        )
+    decision = snapshots.take(state, setup) if seen.snapshot_gone else Decision(state, (Done(),))
+    return decision.after(events=(events.Running(state.progress.step),))
 
 
 def check_first_update(found: Rates, state: State) -> list[Event]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from .actions import Decision, SaveSnapshot
-from .state import Setup, State
+from .actions import Decision, Done, SaveSnapshot
+from .observations import Audited
+from .state import Setup, Snapshot, State
 from .thresholds import LIMITS
 
 
@@ -19,23 +18,45 @@ def is_due(updates: int, first_gap: int) -> bool:
     return updates % (first_gap << min(max(doublings, 0), LIMITS.most_doublings)) == 0
 
 
+def take_if_due(state: State, setup: Setup, overdue: bool = False) -> Decision:
+    """The last thing in an applied step. Suspect weights are not saved."""
+    due = (
+        overdue
+        or state.snapshot_gone
+        or is_due(state.progress.updates, setup.config.snapshot_every)
+    )
+    if due and not state.suspicion:
+        return take(state, setup)
+    return Decision(state, (Done(applied=True),))
+
+
 def take(state: State, setup: Setup) -> Decision:
-    """Save the present point, and thin out the older ones."""
-    progress = state.progress
-    kept = [*(n for n in state.snapshots if n < progress.updates), progress.updates]
-    pinned = newest(kept, progress.trend.good_until)
-    while len(kept) > setup.config.max_snapshots:  # so that the gaps widen into the past
-        ages = [2 * kept[-1] - kept[-2] - n for n in kept]
-        spare = [i for i in range(1, len(kept) - 1) if kept[i] != pinned]
-        del kept[min(spare, key=lambda i: ages[i - 1] / ages[i + 1])]
-    return Decision(state._replace(snapshots=tuple(kept)), (SaveSnapshot(False, state.snapshots),))
+    """Save the present point, and thin out the older ones so that the gaps widen into the past."""
+    before, progress = state.snapshots, state.progress
+    loss = progress.health.loss if progress.health.batches else None
+    new = Snapshot(progress.updates, progress.step, state.lr, loss)
+    kept = [*(s for s in before if s.updates < new.updates), new]
+    best = state.best if state.best < new.updates and len(kept) > 1 else new.updates
+    state = state._replace(snapshots=tuple(kept), best=best, snapshot_gone=False)
+    pinned = {*contenders(state), new}
+    while len(kept) > setup.config.max_snapshots:
+        ages = [2 * new.updates - kept[-2].updates - s.updates for s in kept]
+        spare = [i for i in range(1, len(kept)) if kept[i] not in pinned]
+        del kept[min(spare, key=lambda i: ages[i - 1] / ages[i + 1], default=0)]
+    return Decision(state._replace(snapshots=tuple(kept)), (SaveSnapshot(pinned, before),))
 
 
-def replace_newest(state: State) -> Decision:
-    """Take a first snapshot, or put the present point in the place of a newest that is gone."""
-    taken = state.snapshots or (state.progress.updates,)
-    return Decision(state._replace(snapshots=taken), (SaveSnapshot(True, taken),))
+def contenders(state: State) -> tuple[Snapshot, ...]:
+    """The best, and of those that no audit has judged, the one with the lowest training loss."""
+    unjudged = [(s.loss, -s.updates) for s in state.snapshots if s.loss is not None]
+    chosen = (state.best, -min(unjudged)[1] if unjudged else None)
+    return tuple(s for s in state.snapshots if s.updates in chosen)
 
 
-def newest(taken: Sequence[int], until: int) -> int:
-    return max((n for n in taken if n <= until), default=taken[0])
+def judged(state: State, seen: Audited, best: Snapshot | None) -> State:
+    """After an audit: without the snapshots that are lost, and with its stand-ins for them."""
+    lost = set(seen.action.snapshots).difference(seen.snapshots)
+    kept = {s.updates: s for s in (*seen.snapshots, *state.snapshots) if s not in lost}
+    snapshots = tuple(s._replace(loss=None) if best else s for _, s in sorted(kept.items()))
+    chosen = best.updates if best else state.best if state.best in kept else max(kept, default=0)
+    return state._replace(snapshots=snapshots, best=chosen, last_audit=state.progress.updates)

@@ -3,47 +3,64 @@
 from __future__ import annotations
 
 import math
+import statistics
 
 from .observations import Gradient
-from .state import Progress, Setup
+from .state import Progress, Setup, State
 from .thresholds import LIMITS
 
 
-def limit(seen: Gradient, progress: Progress, setup: Setup) -> float:
-    """The norm above which this batch is a spike; infinite while too little is known.
+def is_spike(seen: Gradient, progress: Progress, setup: Setup) -> float | None:
+    """The limit that this batch's norm is over, if any.
 
-    It must stand out from batches of like duration: from their median, and from their
-    upper tail, so that harder data that keeps coming is not a spike.
+    It must stand out from all that the run has seen, and from recent batches of like duration.
+    What keeps coming is data.
     """
-    if not seen.cuts or not math.isfinite(seen.norm):
-        return math.inf
+    ratio = setup.config.spike_ratio * (LIMITS.clipped_margin if setup.clips else 1)
+    highest = progress.health.highest_norm * seen.frames
+    mean = progress.health.norm * seen.frames
+    floor = min(LIMITS.above_highest_norm * highest, LIMITS.surge * mean)
+    if not (seen.cuts and progress.norms and floor < seen.norm < math.inf):
+        return None
     length, like = seen.frames / seen.cuts, LIMITS.like_duration
     alike = [n for n in progress.norms if length <= like * n[2] and n[2] <= like * length]
     known = len(alike) >= LIMITS.least_alike
     # A sum over more frames has a larger gradient; one over fewer is noisier, not smaller.
-    norms = sorted(
+    norms = [
         value * max(1.0, seen.frames / frames, 1.0 if known else length / per_cut)
-        for value, frames, per_cut in (alike if known else progress.norms)[-LIMITS.most_alike :]
-    )
+        for value, frames, per_cut in (alike if known else progress.norms)
+    ]
+    usual = statistics.median_high(norms[-LIMITS.most_alike :])
     if len(norms) < LIMITS.least_alike:
-        return math.inf
-    ratio = setup.config.spike_ratio * (LIMITS.clipped_margin if setup.clips else 1)
-    found = ratio * max(norms[len(norms) // 2], 0.7 * norms[-1 - len(norms) // 12])
-    floor = 4 * progress.usual_norms.get(_octave(seen), (0, 0.0))[1] * seen.frames
-    return max((found if known else LIMITS.unlike_margin * found) or math.inf, floor)
+        limit = ratio * LIMITS.early_margin * usual
+    else:
+        limit = ratio * usual * (1 if known else LIMITS.unlike_margin)
+        lately = norms[len(norms) // 2 :]  # a young run's older norms are large for other reasons
+        recurring = LIMITS.like_norm * sorted(lately)[-LIMITS.spikes_that_recur]
+        limit = max(limit, min(recurring, LIMITS.surge * highest))
+    return max(limit, floor) if 0 < limit < seen.norm else None
 
 
-def learn(seen: Gradient, progress: Progress, setup: Setup, new_normal: bool) -> Progress:
+def learn(seen: Gradient, state: State, setup: Setup, new_normal: bool) -> Progress:
     """With one more batch's norm. When spikes have not stopped, they are the new normal."""
+    progress = state.progress
     kept = setup.config.patience if new_normal else LIMITS.norms_kept - 1
-    count, mean = progress.usual_norms.get(_octave(seen), (0, 0.0))
-    count, value = min(count + 1, 1000), seen.norm / seen.frames
-    value = min(value, 10 * mean) if mean else value
-    return progress._replace(
-        norms=(*progress.norms[-kept:], (seen.norm, seen.frames, seen.frames / seen.cuts)),
-        usual_norms={**progress.usual_norms, _octave(seen): (count, mean + (value - mean) / count)},
+    surge = progress.surge
+    if new_normal:
+        surge = (progress.updates, progress.updates + LIMITS.surge_updates)
+    elif not (progress.norms or state.history.rollbacks):  # the first had nothing to go by
+        surge = (progress.updates, progress.updates + LIMITS.least_alike)
+    norm = (seen.norm, seen.frames, seen.frames / seen.cuts)
+    return progress._replace(norms=(*progress.norms[-kept:], norm), surge=surge)
+
+
+def surge_has_passed(progress: Progress, setup: Setup) -> bool:
+    """Whether norms that were taken for normal have dropped at once: they were spikes after all,
+    and Adam would remember them for thousands of updates."""
+    if not progress.surge or progress.updates > progress.surge[1] or setup.config.clip_norm:
+        return False
+    before, *after = (
+        norm / frames for norm, frames, _ in progress.norms[-1 - LIMITS.jump_batches :]
     )
-
-
-def _octave(seen: Gradient) -> str:
-    return str(int(seen.frames / seen.cuts).bit_length())
+    ratio = setup.config.spike_ratio * LIMITS.early_margin
+    return len(after) == LIMITS.jump_batches and before > ratio * max(after) > 0

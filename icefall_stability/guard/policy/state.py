@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
 from typing import NamedTuple
 
 from ...events import Cause
 from ..config import GuardConfig
-from .health import Trend
+from .health import Health
 from .quarantine import Quarantine
 
 
@@ -31,6 +31,7 @@ class RollbackRecord(NamedTuple):
     """The first three are counts of updates."""
 
     failed_at: int
+    """When the trouble began."""
     returned_to: int
     lasted: int
     cause: Cause
@@ -61,10 +62,11 @@ class Progress(NamedTuple):
     updates: int = 0
     norms: tuple[tuple[float, ...], ...] = ()
     """Of recent batches: the gradient norm, the frames, and the frames a cut."""
-    usual_norms: Mapping[str, Sequence[float]] = {}
     update_norms: tuple[float, ...] = ()
     """Of recent updates, for ``clip_running``."""
-    trend: Trend = Trend()
+    surge: tuple[int, ...] = ()
+    """From and until which update the level of the norms is taken on trust."""
+    health: Health = Health()
 
 
 class FailureCounts(NamedTuple):
@@ -79,6 +81,8 @@ class FailureCounts(NamedTuple):
     bad_cuts: float = 0.0
     seen_cuts: float = 0.0
     bad_steps: float = 0.0
+    outage: int = 0
+    """Steps skipped so far for a failing device."""
 
 
 class Rates(NamedTuple):
@@ -91,21 +95,90 @@ class Rates(NamedTuple):
     has_moments: bool = False
 
 
+class Snapshot(NamedTuple):
+    updates: int
+    step: int
+    lr: float
+    loss: float | None = None
+    """The training loss at the time, until an audit has judged among the snapshots."""
+    file: str = ""
+    """Of a checkpoint that stands in for a lost snapshot."""
+
+
+class Suspicion(NamedTuple):
+    """The weights compare badly with the best."""
+
+    since: int
+    """A count of updates."""
+    sudden: bool
+    loss_before: float
+    """The training loss a frame."""
+    spent: float = 0.0
+    """Share of the wait."""
+
+
+class MakeUp(NamedTuple):
+    lost: int = 0
+    """Steps, in the whole run."""
+    owed: int = 0
+    epochs_ahead: tuple[tuple[int, int], ...] = ()
+    """(epoch, step) of the files that a rollback has set aside, and that are yet to be written."""
+    epoch: int | None = None
+    """The script's."""
+    passes: int = 0
+    """Further passes over the loader that this epoch has begun."""
+    drawn: int = 0
+    """Batches of the present one."""
+
+
+class Precision(NamedTuple):
+    """What the guard has changed, and what it would change next."""
+
+    bf16: bool = False
+    fp32_blocks: tuple[str, ...] = ()
+    """Modules by name; the empty name is the whole model."""
+    overflows: tuple[int, ...] = ()
+    """The latest steps that were redone in fp32."""
+    bf16_would_do: bool = False
+    guilty: tuple[str, ...] = ()
+
+
 class State(NamedTuple):
     history: RollbackHistory
     progress: Progress = Progress()
     counts: FailureCounts = FailureCounts()
     rates: Rates = Rates()
     quarantine: Quarantine = Quarantine()
-    snapshots: tuple[int, ...] = ()
-    """The count of updates at each."""
+    snapshots: tuple[Snapshot, ...] = ()
+    best: int = 0
+    """The count of updates of the snapshot that has done best in the audits."""
+    last_audit: int = 0
+    suspicion: Suspicion | None = None
+    make_up: MakeUp = MakeUp()
+    precision: Precision = Precision()
     since_rollback: int = 0
     """Updates since the start or the last rollback."""
     warm_up: int = 0
     too_big: tuple[tuple[int, int, int], ...] = ()
     """(cuts, longest, step) of pieces that ran out of memory."""
+    retries: tuple[int, ...] = ()
+    """Passing faults, by rank."""
+    dev_mark: float = math.inf
+    """The lowest validation loss since it last rose. This and the next are each rank's own."""
+    dev_rose: bool = False
+    counts_from_zero: bool = False
+    """The script has had an epoch 0, so its last is ``num_epochs - 1``."""
+
+    # Not stored:
     just_loaded: bool = False
-    """No update has followed the load. This is not stored."""
+    snapshot_gone: bool = False
+    """The newest is missing, or is of a smaller model."""
+    finished_at: int | None = None
+
+    @property
+    def lr(self) -> float:
+        """The first group's rate now."""
+        return self.rates.last_lr_ratio * self.history.base_lr
 
     def with_progress(self, **changes: object) -> State:
         return self._replace(progress=self.progress._replace(**changes))  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ... import events
 from ...events import Cause, CutFault, Event
 from ...grad_scale import COLLAPSED_BELOW
-from . import remedies, spikes, updates
+from . import make_up, precision, remedies, spikes, updates
 from .actions import (
     CheckWeights,
     Decision,
@@ -20,6 +20,7 @@ from .actions import (
     Hold,
     LocateOverflow,
     Rejection,
+    SetStep,
     ShrinkScale,
 )
 from .observations import Gradient, Unreadable
@@ -40,30 +41,35 @@ class Blame(NamedTuple):
 
 
 def on_gradient(seen: Gradient, state: State, setup: Setup) -> Decision:
-    state = state.with_progress(step=seen.step)
-    limit = spikes.limit(seen, state.progress, setup)
-    spike, blame = seen.norm > limit, Blame()
+    state = _advance(seen, state)
+    limit = spikes.is_spike(seen, state.progress, setup)
+    spike, blame, outage = limit is not None, Blame(), state.counts.outage
     told: list[Event] = []
     if seen.reports:
-        state = _learn_sizes(seen, state, told)
+        state = _learn_from_reports(seen, state, told)
         if any(report.weights_non_finite for report in seen.reports):
             state = _tell(seen, state, False, told)
             failure = Failure(Cause.WEIGHTS, _module(seen))
-            return remedies.recover(failure, state, setup).after(Discard(), events=told)
+            return remedies.recover(failure, state).after(Discard(), events=told)
         blame = _blame(seen, state, spike)
     state = state._replace(counts=_count(seen, state.counts, blame, spike))
     outcome = _outcome(seen, state, setup, blame, spike)
 
     if outcome is Cause.CUTS:
         state = _tell(seen, state, blame.cuts_could_be, told)
-    elif seen.reports:
+    elif seen.reports and not state.counts.outage:
         ruled_out = outcome in (Cause.SCALE, Rejection.SPIKE) or isinstance(outcome, Done)
         state = _tell(seen, state, blame.cuts and not (ruled_out or blame.spoils_step), told)
     if outcome in (None, Rejection.SPIKE):
-        state = _learn(seen, state, setup, new_normal=spike and outcome is None)
-    if outcome is Rejection.SPIKE:
+        state = _learn(seen, state, setup, spike, accepted=outcome is None)
+    if limit is not None and outcome is Rejection.SPIKE:
         told.append(events.SpikeSkipped(seen.step, seen.norm, limit, seen.shape))
-    return _act(outcome, seen, state, setup).after(events=told)
+    if outage and not state.counts.outage:  # the device works again: its steps are owed
+        owed = make_up.after_loss(state.make_up, outage, (), setup)
+        state = state.with_progress(step=seen.step - outage)._replace(make_up=owed)
+        return _act(outcome, seen, state, setup).after(SetStep(), events=told)
+    decision = _act(outcome, seen, state, setup)
+    return decision.after(events=told) if told else decision
 
 
 def on_unreadable(seen: Unreadable, state: State, setup: Setup) -> Decision:
@@ -76,6 +82,18 @@ def too_big(state: State, step: int) -> tuple[tuple[int, int, int], ...]:
     return tuple(size for size in state.too_big if abs(step - size[2]) < LIMITS.split_for)
 
 
+def _advance(seen: Gradient, state: State) -> State:
+    if state.make_up.passes:
+        steps = seen.step - state.progress.step
+        state = state._replace(make_up=make_up.after_step(state.make_up, steps))
+    if seen.snapshot_gone:
+        state = state._replace(snapshot_gone=True)
+    if seen.dev_rose:
+        health = state.progress.health._replace(alarm=True)
+        state = state.with_progress(health=health)._replace(dev_rose=False)
+    return state.with_progress(step=seen.step)
+
+
 def _blame(seen: Gradient, state: State, spike: bool) -> Blame:
     reports = seen.reports
     failing = sum(len(r.failing_cuts) for r in reports)
@@ -83,16 +101,16 @@ def _blame(seen: Gradient, state: State, spike: bool) -> Blame:
     minority = failing <= seen.cuts + sum(r.raised for r in reports) or (
         len(reports) > 1 and 2 * fine_ranks >= len(reports)
     )
-    wild = seen.cuts > 0 and state.progress.trend.is_wild(seen.loss_per_frame / 2)
+    wild = seen.cuts > 0 and state.progress.health.is_wild(seen.loss_per_frame)
     rest_is_sane = not (spike or wild or any(r.passes_with_smaller_weights for r in reports))
     could_be = rest_is_sane and all(r.model_works_on_other_cuts for r in reports if r.failing_cuts)
     cuts = could_be and (minority or failing <= LIMITS.few_cuts)
-    overflowed = any(r.finite_in_fp32 for r in reports)
-    spoils = overflowed or (failing > 0 and not cuts and not (minority and rest_is_sane))
+    overflowed = any(r.finite_in_fp32 and not r.clean for r in reports)
+    spoils = overflowed or (failing > 0 and not cuts and not (minority and could_be))
     # Many bad cuts beside sane ones are bad data, unless the batches have been clean so far:
     # then the model gets one rollback, after which this count starts again.
     unproven = state.counts.clean_steps < LIMITS.data_proven_after
-    bad_data = unproven and seen.cuts > 0 and rest_is_sane and not overflowed
+    bad_data = unproven and seen.cuts > 0 and could_be and not overflowed
     return Blame(cuts, could_be, spoils, model=spoils and not bad_data)
 
 
@@ -111,10 +129,11 @@ def _count(seen: Gradient, counts: FailureCounts, blame: Blame, spike: bool) -> 
         failures=failures,
         spikes_in_a_row=counts.spikes_in_a_row + 1 if spike else 0,
         errors_in_a_row=counts.errors_in_a_row + 1 if raised else 0,
-        idle_in_a_row=0 if seen.cuts else counts.idle_in_a_row + 1,
+        idle_in_a_row=0 if seen.cuts or counts.outage else counts.idle_in_a_row + 1,
         bad_cuts=counts.bad_cuts * fade + bad,
         seen_cuts=counts.seen_cuts * fade + seen.cuts + lost,
         bad_steps=counts.bad_steps * fade + (bad > 0),
+        outage=counts.outage + 1 if counts.outage and blame.model else 0,
     )
 
 
@@ -131,10 +150,12 @@ def _outcome(
     if (seen.scale_after_overflow if overflow else seen.scale) < COLLAPSED_BELOW:
         return Cause.SCALE
     if blame.spoils_step:
-        precision = any(r.finite_in_fp32 for r in seen.reports)
+        overflowed = any(r.finite_in_fp32 and not r.clean for r in seen.reports)
+        if counts.outage % LIMITS.failure_window:  # now and then the device is tested again
+            return Rejection.DEVICE
         if blame.model and _keeps_failing(state, config.patience):
-            return Cause.PRECISION if precision else Cause.NON_FINITE
-        return Rejection.PRECISION if precision else Rejection.NON_FINITE
+            return Cause.PRECISION if overflowed else Cause.NON_FINITE
+        return Rejection.PRECISION if overflowed else Rejection.NON_FINITE
     if counts.idle_in_a_row >= LIMITS.idle_steps:
         return Cause.IDLE
     if not seen.cuts:
@@ -148,6 +169,9 @@ def _act(
     outcome: Cause | Rejection | Done | None, seen: Gradient, state: State, setup: Setup
 ) -> Decision:
     alone = seen.completes_update and not seen.held
+    if outcome is None and spikes.surge_has_passed(state.progress, setup):
+        failure = Failure(Cause.SPIKES, onset=state.progress.surge[0])
+        return remedies.recover(failure, state).after(Discard())
     if outcome is None:
         hold = Hold(seen.used, seen.scale, alone)
         if not seen.completes_update:
@@ -161,8 +185,8 @@ def _act(
     if outcome is Cause.SCALE:
         return Decision(state, (LocateOverflow(),))
     if outcome in (Cause.CUTS, Cause.IDLE):
-        return remedies.stop_for_data(outcome, state, setup).after(Discard())
-    return remedies.recover(Failure(outcome, _module(seen)), state, setup).after(Discard())
+        return remedies.stop_as_it_is(Failure(outcome), state, setup).after(Discard())
+    return remedies.recover(Failure(outcome, _module(seen)), state).after(Discard())
 
 
 def _is_a_bug(seen: Gradient, state: State, patience: int) -> bool:
@@ -180,8 +204,7 @@ def _too_many_bad_cuts(seen: Gradient, counts: FailureCounts, blame: Blame, shar
 
 def _keeps_failing(state: State, patience: int) -> bool:
     failures = state.counts.failures
-    if not state.since_rollback and len(state.snapshots) <= 1:
-        # A rollback would return to these very weights: see if it passes.
+    if not state.since_rollback:  # a rollback would return to these very weights: see if it passes
         return sum(failures) >= LIMITS.failure_window
     in_a_row = len(failures) >= patience and all(failures[-patience:])
     return in_a_row or sum(failures) >= min(2 * patience, LIMITS.failure_window)
@@ -191,15 +214,20 @@ def _module(seen: Gradient) -> str | None:
     return next((report.module for report in seen.reports if report.module), None)
 
 
-def _learn(seen: Gradient, state: State, setup: Setup, new_normal: bool) -> State:
-    progress = spikes.learn(seen, state.progress, setup, new_normal)
-    trend = progress.trend.after(seen.loss_per_frame, progress.updates)
-    if new_normal:
+def _learn(seen: Gradient, state: State, setup: Setup, spike: bool, accepted: bool) -> State:
+    progress = spikes.learn(seen, state, setup, new_normal=spike and accepted)
+    health = progress.health.after(
+        seen.loss_per_frame, seen.norm / seen.frames, seen.buffers, seen.deaf
+    )
+    if spike and accepted:
+        health = health._replace(highest_norm=max(health.highest_norm, seen.norm / seen.frames))
         state = state._replace(counts=state.counts._replace(spikes_in_a_row=0))
-    return state._replace(progress=progress._replace(trend=trend))
+    return state._replace(progress=progress._replace(health=health))
 
 
-def _learn_sizes(seen: Gradient, state: State, told: list[Event]) -> State:
+def _learn_from_reports(seen: Gradient, state: State, told: list[Event]) -> State:
+    """Sizes that do not fit, overflows, and passing faults."""
+    retries = [*state.retries, *[0] * (len(seen.reports) - len(state.retries))]
     sizes = too_big(state, seen.step)
     for rank, report in enumerate(seen.reports):
         if report.too_big:
@@ -207,8 +235,13 @@ def _learn_sizes(seen: Gradient, state: State, told: list[Event]) -> State:
         # If a cut did not fit even alone, the batch's size was not the trouble.
         if not (report.raised or any(c.reason is CutFault.TOO_LARGE for c in report.failing_cuts)):
             sizes += tuple((cuts, longest, seen.step) for cuts, longest in report.too_big)
+        if report.passing_fault:
+            retries[rank] += 1
+            told.append(events.Retried(seen.step, report.passing_fault, retries[rank], rank))
         told += report.validation
-    return state._replace(too_big=sizes[-LIMITS.sizes_kept :])
+    if any(report.finite_in_fp32 and report.clean for report in seen.reports):
+        state = precision.after_overflow(seen, state)
+    return state._replace(too_big=sizes[-LIMITS.sizes_kept :], retries=tuple(retries))
 
 
 def _tell(seen: Gradient, state: State, blame_cuts: bool, told: list[Event]) -> State:
@@ -217,7 +250,7 @@ def _tell(seen: Gradient, state: State, blame_cuts: bool, told: list[Event]) -> 
         failing, where = report.failing_cuts, (rank, report.shape)
         state = _quarantine(report.bad_data + failing * blame_cuts, state, *where, told)
         if report.finite_in_fp32:
-            told.append(events.FiniteInFp32(seen.step, _module(seen), *where))
+            told.append(events.FiniteInFp32(seen.step, _module(seen), *where, report.clean > 0))
         elif report.raised:
             told.append(events.LossRaised(seen.step, report.error, *where))
         elif failing and not blame_cuts:

@@ -1,0 +1,110 @@
+"""Judge by experiment: the present weights against the best snapshot's, on the same batches."""
+
+from __future__ import annotations
+
+import math
+
+from ... import events
+from ...events import Cause
+from . import precision, remedies, snapshots
+from .actions import Audit, Decision, Done, Failure
+from .comparison import Comparison
+from .observations import Audited, Validated
+from .state import Setup, Snapshot, State, Suspicion
+from .thresholds import LIMITS
+
+
+def after_update(state: State, setup: Setup) -> Decision:
+    """Audit on an alarm, soon again while the weights are suspect, and now and then otherwise."""
+    health, since = state.progress.health, state.progress.updates - state.last_audit
+    if state.suspicion:
+        due = since >= LIMITS.recheck_every
+    else:
+        period = LIMITS.audit_every_if_growing if health.is_growing() else LIMITS.audit_every
+        due = health.alarm or since >= period
+    if due:
+        return Decision(state, (Audit(snapshots.contenders(state)),))
+    return snapshots.take_if_due(state, setup)
+
+
+def on_validated(seen: Validated, state: State, setup: Setup) -> Decision:
+    rose = state.progress.health.ratio(seen.loss_per_frame, state.dev_mark) > LIMITS.loss_creep
+    rose = rose or not math.isfinite(seen.loss_per_frame)
+    mark = seen.loss_per_frame if rose else min(seen.loss_per_frame, state.dev_mark)
+    return Decision(state._replace(dev_mark=mark, dev_rose=state.dev_rose or rose), (Done(),))
+
+
+def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
+    health, updates, suspicion = state.progress.health, state.progress.updates, state.suspicion
+    comparison = Comparison(seen, health)
+    elapsed, state = updates - state.last_audit, snapshots.judged(state, seen, comparison.best)
+    if seen.action.failure:
+        return remedies.choose(seen.action.failure, comparison, state, setup)
+    if seen.flaw:
+        return remedies.recover(seen.flaw._replace(last_chance=seen.action.last_chance), state)
+    best, ratio = comparison.best, comparison.ratio(seen.present)
+    excess = ratio / _allowance(state, best)
+    sudden = suspicion.sudden if suspicion else health.jump() > LIMITS.sudden_jump
+    if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
+        excess = max(excess, health.ratio(comparison.loss(seen.present), suspicion.loss_before))
+    if seen.action.final:
+        return _final(seen.action, comparison, excess, state)
+
+    growing = health.is_growing() and not sudden
+    suspect = excess > (LIMITS.worse_if_growing if growing else LIMITS.suspect_ratio)
+    at_best = ratio < LIMITS.as_good
+    state = state.with_progress(health=health.audited(not suspect, at_best))
+    if best is None or not suspect:
+        state, told = precision.after_good_audit(state._replace(suspicion=None), growing)
+        if suspicion:
+            told.append(events.Cleared(state.progress.step, ratio))
+        return snapshots.take_if_due(state, setup, overdue=bool(suspicion)).after(events=told)
+
+    # The worse the weights, the sooner the patience runs out.
+    before = suspicion or Suspicion(updates, sudden, health.loss)
+    wait = LIMITS.wait_if_growing if growing else LIMITS.wait_at_double / math.log2(excess)
+    spent = 1.0 if excess > LIMITS.ruined else before.spent + bool(suspicion) * elapsed / wait
+    state = state._replace(suspicion=before._replace(spent=spent))
+    if spent >= 1:
+        cause = Cause.GROWTH if growing else Cause.DEAF if comparison.deaf else Cause.LOSS
+        if growing and excess < LIMITS.curable_in_place:
+            return remedies.cut_rate(Failure(cause), ratio, state, setup)
+        return remedies.recover(Failure(cause), state)
+    told = []
+    found = (state.progress.step, ratio, best.step, seen.paths[best.updates])
+    if not suspicion:
+        told.append(events.Suspected(*found))
+    elif before.spent < LIMITS.warn_at <= spent:
+        told.append(events.Drifting(*found))
+    return Decision(state, (Done(applied=True),), told)
+
+
+def _final(action: Audit, comparison: Comparison, excess: float, state: State) -> Decision:
+    """There is no time left to wait."""
+    unchecked = comparison.best is None
+    if state.suspicion if unchecked else excess > LIMITS.unsound_at_the_end:
+        cause = Cause.DEAF if comparison.deaf else Cause.LOSS
+        return remedies.recover(Failure(cause, last_chance=action.last_chance), state)
+    make_up, history = state.make_up, state.history
+    verdict = events.Finished(
+        step=state.progress.step,
+        ratio=None if unchecked else comparison.ratio(comparison.present),
+        quarantined=str(state.quarantine),
+        rollbacks=len(history.rollbacks),
+        lost=make_up.lost,
+        owed=make_up.owed,
+        base_lr=history.base_lr,
+        asked_lr=history.asked_lr,
+        checkpoint=action.checkpoint,
+    )
+    told = () if state.finished_at == state.progress.step else (verdict,)
+    return Decision(
+        state._replace(suspicion=None, finished_at=state.progress.step), (Done(),), told
+    )
+
+
+def _allowance(state: State, best: Snapshot | None) -> float:
+    """A higher rate leaves more noise in the weights, so a warm-up or a restart raises the loss."""
+    if best is None or not best.lr:
+        return 1.0
+    return min(max(state.lr / best.lr, 1.0) ** LIMITS.noise_power, LIMITS.most_allowance)

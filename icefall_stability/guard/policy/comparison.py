@@ -1,0 +1,61 @@
+"""Read an audit's losses: which snapshot is the best, and how far others are from it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from .health import Health
+from .observations import Audited, Losses
+from .state import Snapshot
+from .thresholds import LIMITS
+
+
+class Comparison:
+    """Batches on which all weights fail say nothing, and are left out."""
+
+    def __init__(self, seen: Audited, health: Health) -> None:
+        self._health = health
+        self._frames = seen.frames
+        self.present = seen.present
+        self.snapshots = seen.snapshots
+        everyone = [seen.present, *seen.snapshots.values()]
+        self._batches = [
+            n for n in range(len(seen.frames)) if any(math.isfinite(w.values[n]) for w in everyone)
+        ]
+        hearing = [self._mean(w.values) for w in everyone if not w.deaf]
+        self._deaf_above = LIMITS.deaf_loss_share * min(hearing, default=math.inf)
+        usable = [s for s, losses in seen.snapshots.items() if math.isfinite(self._score(losses))]
+        self.best: Snapshot | None = min(
+            usable, key=lambda s: (self._score(seen.snapshots[s]), -s.updates), default=None
+        )
+        self.deaf = self._is_deaf(seen.present)
+
+    def ratio(self, losses: Losses) -> float:
+        """Their loss over the best's. One batch alone never makes the case against them."""
+        if self.best is None:
+            return 1.0
+        if not math.isfinite(self._score(losses)):
+            return math.inf
+        reference, batches = self.snapshots[self.best].values, self._batches
+        if len(batches) > 2:
+            batches = sorted(batches, key=lambda n: losses.values[n] - reference[n])[:-1]
+        return self._health.ratio(*(self._mean(v, batches) for v in (losses.values, reference)))
+
+    def loss(self, losses: Losses) -> float:
+        """Their loss a frame on the median batch."""
+        each = [losses.values[n] / max(self._frames[n], 1) for n in self._batches]
+        return statistics.median_low(each or [0.0])
+
+    def _is_deaf(self, losses: Losses) -> bool:
+        """Ignoring the input is death only where other weights use it, and the task is unsolved."""
+        return losses.deaf and self._mean(losses.values) > self._deaf_above
+
+    def _score(self, losses: Losses) -> float:
+        return math.inf if self._is_deaf(losses) else self._mean(losses.values)
+
+    def _mean(self, values: Sequence[float], batches: Sequence[int] = ()) -> float:
+        batches = batches or self._batches
+        frames = sum(self._frames[n] for n in batches)
+        return sum(values[n] for n in batches) / frames if frames else math.inf

@@ -1,0 +1,165 @@
+"""No dead model is let through, and a healthy one is not touched."""
+
+import logging
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from icefall_stability import TrainingAborted
+
+from .rig import Net, at, ctc, kill_layer, make_batch
+
+
+def forget(run):
+    run.model.load_state_dict(Net().state_dict())
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.0
+
+
+def spoil_statistics(run):
+    run.model.norm.running_var *= 1e9
+
+
+def spoil_optimizer(run):
+    for state in run.optimizer.state.values():
+        state["exp_avg_sq"].fill_(math.inf)
+
+
+def raise_the_rate(run):
+    for group in run.optimizer.param_groups:
+        group["lr"] *= 300
+
+
+@pytest.mark.parametrize(
+    "fault", [kill_layer, spoil_statistics, spoil_optimizer, raise_the_rate, forget]
+)
+@pytest.mark.parametrize("when", [110, 143])
+def test_a_finite_failure_ends_in_a_trained_model(run, fault, when):
+    run.train_epochs(3, 50, before=at(when, fault))
+    assert run.dev_loss() < 0.05 and run.guard.base_lr == 0.01
+    assert [i["to_step"] for i in run.incidents("rollback")] == [100]
+    assert (run.status()["state"], run.status()["steps_owed"]) == ("finished", 0)
+
+
+def test_a_model_that_dies_before_it_has_learnt_anything(run):
+    run.train_epochs(3, 50, before=at(4, kill_layer))
+    assert [i["cause"] for i in run.incidents("rollback")] == ["deaf"] and run.dev_loss() < 0.05
+
+
+def test_slow_decay_is_warned_of_and_then_rolled_back_to_before_it(rig):
+    run = rig(snapshot_every=10, max_snapshots=3)
+    run.train(100)
+    healthy = run.dev_loss()
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.0
+    while not run.step().rolled_back:
+        run.model.out.weight.data *= 0.995
+        assert run.count < 600 and len(list(run.exp_dir.glob("stability/snapshots/*"))) <= 3
+    assert [i["kind"] for i in run.incidents()] == ["drift", "rollback"]
+    assert run.dev_loss() < 1.5 * healthy + 0.01
+
+
+def test_a_worse_validation_loss_asks_for_an_audit(rig):
+    heard = []
+    run = rig(listeners=[heard.append])
+    run.train(60)
+    for spoilt in (False, True):
+        if spoilt:  # too little to move the norm of the buffers, and invisible in training
+            run.model.norm.running_mean -= 0.6
+            run.model.norm.momentum = 0.0
+            run.model.norm.running_var /= 30
+        run.model.eval()
+        run.guard.validate([make_batch(99)], ctc)
+        run.model.train()
+        run.step()
+        assert any(event.kind in ("suspect", "rollback") for event in heard) == spoilt
+
+
+def test_audits_leave_no_trace(rig):
+    options = {"net": partial(Net, dropout=0.2)}
+    stock = rig(**options)
+    stock.model.norm.eval()
+    for _ in range(70):
+        stock.stock_step()
+    expected, modes = (stock.fingerprint(), torch.rand(1)), []
+    run = rig(**options)
+    run.model.norm.eval()
+    for _ in range(7):
+        run.train(10, lambda model, batch: modes.append(model.training) or ctc(model, batch))
+        run.guard.finish()
+    assert (run.fingerprint(), torch.rand(1)) == expected and modes.count(False) > 100
+    assert run.model.training and not run.model.norm.training
+
+
+def test_a_loss_that_needs_training_mode_is_audited_in_it(run):
+    def loss_fn(model, batch):
+        assert model.training and torch.is_grad_enabled()
+        return ctc(model, batch)
+
+    run.train_epochs(2, 50, before=at(99, kill_layer), loss_fn=loss_fn)
+    assert run.guard.rollbacks == 1 and run.dev_loss() < 0.1
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=201),
+        partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=60),
+    ],
+)
+def test_fine_tuning_is_left_alone(rig, scheduler):
+    pretrained = rig()
+    pretrained.train(150)
+    run = rig(net=lambda: pretrained.model, lr=0.03, scheduler=scheduler)
+
+    def noisier(model, batch):
+        batch["inputs"] += 0.3 * torch.randn_like(batch["inputs"])
+        return ctc(model, batch)
+
+    run.train_epochs(2, 100, loss_fn=noisier)
+    assert not run.incidents() and run.status()["state"] == "finished"
+
+
+def test_finish_refuses_unsound_weights_and_leaves_the_last_good_ones(run):
+    run.train(105)
+    kill_layer(run)
+    with pytest.raises(TrainingAborted, match="final weights are not sound") as caught:
+        run.guard.finish()
+    assert caught.value.last_good_checkpoint.endswith("checkpoint-100.pt")
+    assert run.dev_loss() < 0.1 and run.status()["state"] == "stopped"
+
+
+def test_the_verdict_is_logged_once_and_is_no_incident(run, caplog):
+    with caplog.at_level(logging.INFO):
+        run.train_epochs(2, 5)
+        run.guard.finish()
+    (verdict,) = (line for line in caplog.messages if "verdict" in line)
+    assert "sound" in verdict and verdict.endswith("epoch-2.pt") and not run.incidents()
+
+
+def test_a_script_that_counts_epochs_from_zero(run):
+    run.params["num_epochs"] = 2
+    for run.params["cur_epoch"] in range(2):
+        assert run.params["cur_epoch"] == 0 or run.status()["state"] == "running"
+        for _ in run.guard.batches(range(3)):
+            run.step()
+    assert run.status()["state"] == "finished"
+
+
+def test_an_epoch_without_a_batch_stops_the_run_unless_it_was_resumed_at_its_end(rig):
+    with pytest.raises(TrainingAborted, match="no batch"):
+        rig().train_epochs(2, 0)
+    first = rig()
+    first.train(3)
+    resumed = rig(first.exp_dir, checkpoint=first.checkpoint())
+    with pytest.raises(TrainingAborted, match="no batch"):
+        resumed.train_epochs(2, 0)
+    assert resumed.params["cur_epoch"] == 2
+
+
+def test_a_listener_that_fails_does_no_harm(rig, caplog):
+    run = rig(listeners=[lambda event: 1 / 0])
+    assert run.step().applied and "ZeroDivisionError" in caplog.text

@@ -1,0 +1,208 @@
+"""The rules as tables: observations in, actions out. There is no model here."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+from icefall_stability.events import Cause, CutFault
+from icefall_stability.guard.config import GuardConfig
+from icefall_stability.guard.policy import actions as do
+from icefall_stability.guard.policy import observations as seen
+from icefall_stability.guard.policy.decide import decide
+from icefall_stability.guard.policy.quarantine import BadCut
+from icefall_stability.guard.policy.resume import fresh
+from icefall_stability.guard.policy.state import RollbackRecord, Setup, Snapshot, Suspicion
+
+SETUP = Setup(GuardConfig(), asked_lr=0.045, scaled_adam=True)
+SNAPSHOTS = [Snapshot(n, n, 0.045) for n in (0, 800, 900, 1000)]
+CLEAN = seen.Gradient(1051, cuts=16, frames=1600, loss=800.0, loss_per_frame=0.5, norm=100.0)
+
+
+@pytest.fixture(scope="module")
+def state():
+    """A healthy run at update 1,050, whose best snapshot is that of update 800."""
+    state = fresh("run", SETUP)
+    for _ in range(60):
+        state = decide(CLEAN, state, SETUP).state
+    return state.with_progress(step=1050, updates=1050, surge=())._replace(
+        snapshots=tuple(SNAPSHOTS),
+        best=800,
+        since_rollback=1050,
+        last_audit=1025,
+        rates=state.rates._replace(last_lr_ratio=1.0),
+    )
+
+
+def names(decision):
+    return " ".join(type(action).__name__ for action in decision.actions)
+
+
+def cuts(count, reason=CutFault.NON_FINITE_LOSS):
+    return [BadCut(f"c{n}", reason, 1.0) for n in range(count)]
+
+
+def step(clean=16, failing=0, works=True, **report):
+    found = seen.RankReport(
+        clean, failing_cuts=cuts(failing), model_works_on_other_cuts=works, **report
+    )
+    return CLEAN._replace(cuts=clean, reports=[found])
+
+
+@pytest.mark.parametrize(
+    "gradient, times, actions, quarantined",
+    [
+        (CLEAN, 1, "Hold Update", 0),
+        (CLEAN._replace(completes_update=False), 1, "Hold Done", 0),
+        (step(passing_fault=CutFault.NON_FINITE_LOSS), 1, "Hold Update", 0),
+        (step(15, bad_data=cuts(1, CutFault.UNREADABLE)), 1, "Hold Update", 1),
+        (step(15, failing=1), 1, "Hold Update", 1),
+        (step(15, failing=1, passes_with_smaller_weights=True), 1, "Discard CheckWeights", 0),
+        (step(0, failing=16, works=False), 1, "Discard CheckWeights", 0),
+        (step(0, failing=16, works=False), 3, "Discard TryWeights", 0),
+        (step(0, weights_non_finite=True), 1, "Discard Audit", 0),
+        (step(0, raised=16), 1, "Discard CheckWeights", 0),
+        (step(0, raised=16), 3, "Discard Done", 0),
+        (step(finite_in_fp32=True, finite_in_bf16=True), 1, "Hold Update", 0),
+        (CLEAN._replace(norm=math.inf), 1, "ShrinkScale CheckWeights", 0),
+        (CLEAN._replace(norm=math.inf, scale_after_overflow=1e-6), 1, "LocateOverflow", 0),
+        (CLEAN._replace(norm=500.0), 1, "Hold Update", 0),
+        (CLEAN._replace(norm=1e5), 3, "Discard CheckWeights", 0),
+        (CLEAN._replace(norm=1e5), 4, "Hold Update", 0),
+        (step(0), 50, "Discard SaveSnapshot Stop", 0),
+    ],
+)
+def test_what_becomes_of_a_batch(state, gradient, times, actions, quarantined):
+    for _ in range(times):
+        decision = decide(gradient, state, SETUP)
+        state = decision.state
+    assert (names(decision), len(state.quarantine.notes)) == (actions, quarantined)
+
+
+def audited(present, snapshots, deaf=False, **action):
+    """Each number is a loss a frame, on each of four batches."""
+    losses = {s: seen.Losses([100 * x] * 4) for s, x in zip(SNAPSHOTS, snapshots)}
+    paths = {s.updates: "path" for s in SNAPSHOTS}
+    now = seen.Losses([100 * present] * 4, deaf)
+    return seen.Audited(do.Audit(SNAPSHOTS, **action), [100] * 4, now, losses, paths)
+
+
+def growing(state):
+    health = state.progress.health
+    return state.with_progress(health=health._replace(norm=3 * health.lowest_norm))
+
+
+def warming_up(state):
+    return state._replace(rates=state.rates._replace(last_lr_ratio=4.0))
+
+
+@pytest.mark.parametrize(
+    "prepare, ratio, updates_borne, remedy",
+    [
+        (None, 1.3, None, None),
+        (None, 2, 325, "Audit"),
+        (None, 10, 100, "Audit"),
+        (None, 1000, 0, "Audit"),
+        (warming_up, 2.5, None, None),
+        (warming_up, 20, 100, "Audit"),
+        (growing, 1.1, None, None),
+        (growing, 1.3, 50, "SetRate Done"),
+        (growing, 3, 50, "Audit"),
+    ],
+)
+def test_the_worse_the_weights_the_shorter_the_wait(state, prepare, ratio, updates_borne, remedy):
+    state, found = prepare(state) if prepare else state, (None, None)
+    for waited in range(0, 1000, 25):
+        state = state.with_progress(updates=1051 + waited)
+        decision = decide(audited(ratio * 0.5, [3, 0.5, 0.5, 0.5]), state, SETUP)
+        state = decision.state
+        if names(decision) not in ("Done", "SaveSnapshot"):
+            found = waited, names(decision)
+            break
+    assert found == (updates_borne, remedy)
+
+
+def test_one_bad_batch_makes_no_case(state):
+    audit = audited(0.5, [3, 0.5, 0.5, 0.5])._replace(present=seen.Losses([50, 50, 5000, 50]))
+    assert decide(audit, state, SETUP).state.suspicion is None
+
+
+@pytest.mark.parametrize(
+    "present, deaf, sound",
+    [(0.7, False, True), (0.9, False, False), (0.4, True, False), (0.001, True, True)],
+)
+def test_the_last_audit(state, present, deaf, sound):
+    decision = decide(audited(present, [3, 0.5, 0.5, 0.5], deaf, final=True), state, SETUP)
+    assert [event.kind for event in decision.events] == ["verdict"] * sound
+    assert names(decision) == ("Done" if sound else "Audit")
+
+
+def after(*rollbacks, base_lr=0.045):
+    records = tuple(RollbackRecord(at, to, 100, Cause.WEIGHTS, lr) for at, to, lr in rollbacks)
+    return lambda s: s._replace(history=s.history._replace(rollbacks=records, base_lr=base_lr))
+
+
+def decaying(state):
+    return state._replace(suspicion=Suspicion(950, False, 0.5))
+
+
+@pytest.mark.parametrize(
+    "prepare, present, snapshots, target, base_lr",
+    [
+        (None, math.inf, [3, 0.5, 0.6, 0.7], 1000, 0.045),  # an accident
+        (None, math.inf, [3, 0.5, 0.6, 2.0], 900, 0.045),  # the newest was spoilt already
+        (None, math.inf, [math.inf] * 4, 1000, 0.045),  # nothing could be measured
+        (decaying, 1.0, [3, 0.5, 0.6, 0.8], 900, 0.045),
+        (after((900, 800, 0.045)), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.045),  # it had passed
+        (after((1060, 1000, 0.045)), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.04),
+        (after((1060, 1000, 0.045), base_lr=0.04), math.inf, [3, 0.5, 0.5, 0.5], 900, 0.02),
+        (lambda s: growing(decaying(s)), 2.0, [3, 0.5, 0.9, 1.5], 900, 0.01125),
+    ],
+)
+def test_where_a_rollback_goes_and_at_what_rate(
+    state, prepare, present, snapshots, target, base_lr
+):
+    audit = audited(present, snapshots, failure=do.Failure(Cause.WEIGHTS))
+    (action,) = decide(audit, prepare(state) if prepare else state, SETUP).actions
+    assert (type(action), action.target.updates, action.base_lr) == (do.RollBack, target, base_lr)
+
+
+@pytest.mark.parametrize(
+    "prepare, config, obstacle",
+    [
+        (None, {"max_rollbacks": 0}, do.Obstacle.BUDGET_SPENT),
+        (None, {"max_rollback_steps": 49}, do.Obstacle.TOO_FAR),
+        (after((1060, 1000, 0.04), base_lr=0.02), {}, do.Obstacle.AT_FLOOR),
+        (lambda s: growing(decaying(s)), {"min_base_lr": 0.045}, do.Obstacle.AT_FLOOR),
+    ],
+)
+def test_when_it_stops_instead(state, prepare, config, obstacle):
+    audit = audited(math.inf, [3, 0.5, 0.5, 0.5], failure=do.Failure(Cause.WEIGHTS))
+    setup = SETUP._replace(config=GuardConfig(**config))
+    (action,) = decide(audit, prepare(state) if prepare else state, setup).actions
+    assert (type(action), action.obstacle) == (do.Stop, obstacle)
+
+
+@pytest.mark.parametrize(
+    "failing, outage, actions",
+    [([], 0, "Audit"), (["rank 1"], 0, "Done"), (["rank 1"], 200, "SaveSnapshot Stop")],
+)
+def test_a_failing_device_is_waited_for(state, failing, outage, actions):
+    state = state._replace(counts=state.counts._replace(outage=outage))
+    assert names(decide(seen.Tried(do.Failure(Cause.NON_FINITE), failing), state, SETUP)) == actions
+
+
+@pytest.mark.parametrize("most", [3, 6])
+def test_thinning_never_loses_the_best(state, most):
+    setup = SETUP._replace(config=GuardConfig(max_snapshots=most))
+    for updates in range(1200, 3200, 200):
+        state = state.with_progress(updates=updates)._replace(last_audit=updates)
+        state = decide(seen.Updated(state.rates, state.rates), state, setup).state
+        kept = [snapshot.updates for snapshot in state.snapshots]
+        assert len(kept) <= most and {800, updates} <= set(kept)
+
+
+def test_the_policy_loads_without_torch():
+    code = "import sys, icefall_stability.guard.policy.decide; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
