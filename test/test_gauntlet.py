@@ -1,0 +1,16 @@
+"""A slice of the gauntlet, with its toy tasks and Adam, on seeds that nothing was tuned on."""
+
+import pytest
+
+from benchmarks.gauntlet.trial import Trial
+from benchmarks.gauntlet.verdicts import is_as_good, is_touched
+
+SEEDS = [seed for seed in range(2000, 2040) if Trial(seed).steps == 400][:10]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_run_ends_as_its_twin_does(seed):
+    trial = Trial(seed)
+    twin, run = trial.run(guarded=False, faulty=False), trial.run(guarded=True)
+    assert is_as_good(run, twin), (trial.describe(), run, twin)
+    assert trial.fault or not is_touched(run, twin), (trial.describe(), run)
