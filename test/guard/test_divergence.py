@@ -92,6 +92,8 @@ def test_what_a_lower_rate_does_not_cure_goes_further_back(rig):
     fail_again(run, 4)
     found = [(i["to_step"], i["base_lr"] < i["base_lr_before"]) for i in run.incidents("rollback")]
     assert found == [(70, False), (70, True), (60, True), (50, True)]
+    run.train(20)
+    assert list(run.exp_dir.glob("stability/snapshots/best-*-70.pt"))
 
 
 def test_accidents_cost_one_gap_each_and_leave_the_rate_alone(rig):

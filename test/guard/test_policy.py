@@ -84,7 +84,7 @@ def audited(present, snapshots, deaf=False, **action):
     """Each number is a loss a frame, on each of four batches."""
     losses = {s: seen.Losses([100 * x] * 4) for s, x in zip(SNAPSHOTS, snapshots)}
     paths = {s.updates: "path" for s in SNAPSHOTS}
-    now = seen.Losses([100 * present] * 4, deaf)
+    now = seen.Losses([100 * present] * 4, (1.0, 1.0 if deaf else 2.0))
     return seen.Audited(do.Audit(SNAPSHOTS, **action), [100] * 4, now, losses, paths)
 
 
@@ -136,6 +136,13 @@ def test_the_last_audit(state, present, deaf, sound):
     decision = decide(audited(present, [3, 0.5, 0.5, 0.5], deaf, final=True), state, SETUP)
     assert [event.kind for event in decision.events] == ["verdict"] * sound
     assert names(decision) == ("Done" if sound else "Audit")
+
+
+@pytest.mark.parametrize("backwards, sound", [(3.1, False), (30.0, True)])
+def test_ending_a_warm_up_above_the_start_is_sound_only_in_fine_tuning(state, backwards, sound):
+    start = {SNAPSHOTS[0]: seen.Losses([300] * 4, (3.0, backwards))}
+    audit = audited(4, [3], final=True)._replace(snapshots=start)
+    assert names(decide(audit, warming_up(state), SETUP)) == ("Done" if sound else "Audit")
 
 
 def after(*rollbacks, base_lr=0.045):

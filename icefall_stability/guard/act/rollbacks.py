@@ -57,6 +57,8 @@ class Rollbacks:
         content = self._fetch(action.target, state)
         if content is None:
             return seen.Restored(action, None)
+        if self._ranks.rank == 0:
+            self._snapshots.spare_best(state, action.target)
         return seen.Restored(action, *self._restore(content, state, action.base_lr))
 
     def stop(self, action: do.Stop, state: State) -> seen.Stopped:

@@ -79,6 +79,14 @@ class Snapshots:
                 other.unlink()
         return held, error
 
+    def spare_best(self, state: State, target: Snapshot) -> None:
+        """A rollback to before the best snapshot leaves it under a name that is never removed."""
+        for best in (s for s in state.snapshots if target.updates < s.updates == state.best):
+            path = self.path(best, state)
+            if not best.file:
+                with contextlib.suppress(OSError):
+                    path.replace(path.with_name(f"best-{path.name}"))
+
     def load(self, snapshot: Snapshot, state: State) -> dict[str, Any] | None:
         """All of a snapshot, or None if it is gone or damaged."""
         path = self.path(snapshot, state)

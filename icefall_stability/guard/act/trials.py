@@ -62,7 +62,8 @@ class Trials:
         def measure(snapshots: Sequence[Snapshot]) -> None:
             for snapshot in snapshots:
                 if self._load(snapshot, state):
-                    measured[snapshot] = self._measure(sample, test_hearing=present.deaf)
+                    test_hearing = present.deaf or not snapshot.updates
+                    measured[snapshot] = self._measure(sample, test_hearing)
 
         with self._leaving_no_trace():
             present = self._measure(sample, test_hearing=True)
@@ -81,8 +82,9 @@ class Trials:
 
     def _measure(self, sample: Sample, test_hearing: bool) -> Losses:
         ranks = self._ranks.gather(self._auditor.measure(sample, test_hearing))
-        deaf = [losses.deaf for losses in ranks if losses.values]
-        return Losses([v for losses in ranks for v in losses.values], bool(deaf) and all(deaf))
+        tested = [losses.hearing for losses in ranks if losses.hearing]
+        hearing = (sum(h[0] for h in tested), sum(h[1] for h in tested)) if tested else None
+        return Losses([value for losses in ranks for value in losses.values], hearing)
 
     def _load(self, snapshot: Snapshot, state: State) -> bool:
         """Put a snapshot's weights into the model, unless it is lost."""

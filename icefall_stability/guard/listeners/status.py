@@ -20,10 +20,14 @@ class StatusFile:
     def __init__(self, path: Path, state: Callable[[], State]) -> None:
         self._path = path
         self._state = state
+        self._verdict: Event | None = None
 
     def __call__(self, event: Event) -> None:
         state, phase, checkpoint = self._state(), "running", None
+        if self._verdict and self._verdict.step == event.step and not isinstance(event, Aborted):
+            event = self._verdict  # a last validation, say, does not reopen the run
         if isinstance(event, Finished):
+            self._verdict = event
             phase, checkpoint = "finished", event.checkpoint
         elif isinstance(event, Aborted):
             phase, checkpoint = "stopped", event.last_good_checkpoint

@@ -74,12 +74,13 @@ class Auditor:
         """The loss of each batch under the weights that the model has now."""
         self._forward.buffers.mark()
         values = [self._loss(batch, rows) for batch, rows in sample]
-        deaf = False
+        hearing = None
         if test_hearing and sample and math.isfinite(values[-1]):
             batch, rows = sample[-1]
             if batch.inputs is not None and batch.inputs.dim() > 1:
-                deaf = self._loss(batch.with_inputs(batch.inputs.flip(1)), rows) == values[-1]
-        return Losses(values, deaf)
+                backwards = batch.with_inputs(batch.inputs.flip(1))
+                hearing = values[-1], self._loss(backwards, rows)
+        return Losses(values, hearing)
 
     def passes(self) -> bool:
         """Whether the latest good batch can be trained on, or there is none to tell by."""

@@ -10,7 +10,7 @@ from . import precision, remedies, snapshots
 from .actions import Audit, Decision, Done, Failure
 from .comparison import Comparison
 from .observations import Audited, Validated
-from .state import Setup, Snapshot, State, Suspicion
+from .state import Setup, State, Suspicion
 from .thresholds import LIMITS
 
 
@@ -43,7 +43,7 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     if seen.flaw:
         return remedies.recover(seen.flaw._replace(last_chance=seen.action.last_chance), state)
     best, ratio = comparison.best, comparison.ratio(seen.present)
-    excess = ratio / _allowance(state, best)
+    excess = ratio / _allowance(state, comparison)
     sudden = suspicion.sudden if suspicion else health.jump() > LIMITS.sudden_jump
     if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
         excess = max(excess, health.ratio(comparison.loss(seen.present), suspicion.loss_before))
@@ -82,7 +82,9 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
 def _final(action: Audit, comparison: Comparison, excess: float, state: State) -> Decision:
     """There is no time left to wait."""
     unchecked = comparison.best is None
-    if state.suspicion if unchecked else excess > LIMITS.unsound_at_the_end:
+    untrained = comparison.best_is_untrained() and state.progress.updates > LIMITS.settled_after
+    limit = LIMITS.worse_than_untrained if untrained else LIMITS.unsound_at_the_end
+    if state.suspicion if unchecked else excess > limit:
         cause = Cause.DEAF if comparison.deaf else Cause.LOSS
         return remedies.recover(Failure(cause, last_chance=action.last_chance), state)
     make_up, history = state.make_up, state.history
@@ -103,8 +105,10 @@ def _final(action: Audit, comparison: Comparison, excess: float, state: State) -
     )
 
 
-def _allowance(state: State, best: Snapshot | None) -> float:
-    """A higher rate leaves more noise in the weights, so a warm-up or a restart raises the loss."""
-    if best is None or not best.lr:
+def _allowance(state: State, comparison: Comparison) -> float:
+    """A higher rate leaves more noise in trained weights, so a warm-up raises their loss."""
+    best = comparison.best
+    if best is None or state.lr <= best.lr or comparison.best_is_untrained():
         return 1.0
-    return min(max(state.lr / best.lr, 1.0) ** LIMITS.noise_power, LIMITS.most_allowance)
+    rise = state.lr / best.lr if best.lr > 0 else math.inf
+    return min(rise**LIMITS.noise_power, LIMITS.most_allowance)

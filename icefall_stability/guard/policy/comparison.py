@@ -43,6 +43,11 @@ class Comparison:
             batches = sorted(batches, key=lambda n: losses.values[n] - reference[n])[:-1]
         return self._health.ratio(*(self._mean(v, batches) for v in (losses.values, reference)))
 
+    def best_is_untrained(self) -> bool:
+        """Whether nothing has beaten the start, and that makes next to no use of its input."""
+        hearing = self.snapshots[self.best].hearing if self.best and not self.best.updates else None
+        return hearing is not None and self._health.ratio(*hearing[::-1]) < LIMITS.trained_hearing
+
     def loss(self, losses: Losses) -> float:
         """Their loss a frame on the median batch."""
         each = [losses.values[n] / max(self._frames[n], 1) for n in self._batches]

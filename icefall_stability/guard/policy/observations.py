@@ -119,8 +119,12 @@ class Losses(NamedTuple):
 
     values: Sequence[float]
     """For each batch of each rank; infinite where it failed."""
-    deaf: bool = False
-    """Other audio gives the very same loss."""
+    hearing: tuple[float, float] | None = None
+    """If it was tested: one batch's loss, and its loss with the audio played backwards."""
+
+    @property
+    def deaf(self) -> bool:
+        return self.hearing is not None and self.hearing[0] == self.hearing[1]
 
 
 class Audited(NamedTuple):

@@ -56,52 +56,29 @@ def on_tried(seen: Tried, state: State, setup: Setup) -> Decision:
 
 def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup) -> Decision:
     """Where to go back to and at what rate, or why not."""
-    history, progress, config, suspicion = (
-        state.history,
-        state.progress,
-        setup.config,
-        state.suspicion,
-    )
-    onset = min(progress.updates, suspicion.since if suspicion else failure.onset)
+    history, progress, suspicion = state.history, state.progress, state.suspicion
+    onset = int(min(progress.updates, suspicion.since if suspicion else failure.onset))
     gradual = suspicion is not None and not suspicion.sudden
     growth = gradual and progress.health.is_growing()
     tries = history.rollbacks[history.forgiven :]
     margin = LIMITS.quick if gradual else LIMITS.same_point + state.warm_up
     recurs = any(onset <= earlier.failed_at + margin for earlier in tries)
-    blow_ups = sum(t.base_lr == history.base_lr and t.cause is not Cause.WEIGHTS for t in tries)
-    rate_is_cause = state.since_rollback > 0 and (
-        growth
-        or recurs
-        or (blow_ups >= LIMITS.most_accidents and failure.cause is not Cause.WEIGHTS)
-    )
+    rate_is_cause = state.since_rollback > 0 and (growth or recurs or _is_a_habit(failure, state))
     base_lr = _lowered(state, setup, growth) if rate_is_cause else history.base_lr
 
-    # What a lower rate did not cure had begun before the snapshot.
-    deeper = recurs and rate_is_cause and tries[-1].base_lr > history.base_lr
-    latest = min(failure.onset, tries[-1].returned_to - 1 if deeper else progress.updates)
-    target = _target(comparison, state, latest)
+    last_good = target = _target(failure, comparison, state, failure.onset)
+    if recurs and rate_is_cause and tries[-1].base_lr > history.base_lr:
+        # What a lower rate did not cure had begun before the snapshot.
+        target = _target(failure, comparison, state, min(failure.onset, tries[-1].returned_to - 1))
     returned_to = target.updates if target else 0
     record = RollbackRecord(
-        int(onset), returned_to, state.since_rollback, failure.cause, history.base_lr
+        onset, returned_to, state.since_rollback, failure.cause, history.base_lr
     )
-
-    if target is None:
-        obstacle = Obstacle.NO_SNAPSHOT
-    elif failure.last_chance:
-        obstacle = Obstacle.NO_DATA_LEFT
-    elif not state.since_rollback and failure.cause is Cause.NON_FINITE:
-        obstacle = Obstacle.NO_EARLIER_WEIGHTS
-    elif len(tries) >= config.max_rollbacks:
-        obstacle = Obstacle.BUDGET_SPENT
-    elif config.max_rollback_steps is not None and (
-        progress.step - target.step > config.max_rollback_steps
-    ):
-        obstacle = Obstacle.TOO_FAR
-    elif rate_is_cause and base_lr >= history.base_lr:
-        obstacle = Obstacle.AT_FLOOR
-    else:
-        return Decision(state, (RollBack(failure, record, target, base_lr),))
-    return Decision(state, (Stop(failure, target, record, obstacle, rate_is_cause),))
+    at_floor = rate_is_cause and base_lr >= history.base_lr
+    obstacle = _obstacle(failure, target, state, setup) or (Obstacle.AT_FLOOR if at_floor else None)
+    if target is None or obstacle:
+        return Decision(state, (Stop(failure, last_good, record, obstacle, rate_is_cause),))
+    return Decision(state, (RollBack(failure, record, target, base_lr),))
 
 
 def cut_rate(failure: Failure, ratio: float, state: State, setup: Setup) -> Decision:
@@ -154,13 +131,42 @@ def on_stopped(seen: Stopped, state: State, setup: Setup) -> Decision:
     return Decision(state, (Abort(aborted.report, seen.checkpoint),), (*told, aborted))
 
 
-def _target(comparison: Comparison, state: State, latest: float) -> Snapshot | None:
+def _is_a_habit(failure: Failure, state: State) -> bool:
+    """A rate that is too high need not blow up twice at one point. Weights that just turn NaN
+    are left out, since that is what accidents look like."""
+    history = state.history
+    causes = [r.cause for r in history.rollbacks if r.base_lr == history.base_lr]
+    blow_ups = len(causes) - causes.count(Cause.WEIGHTS)
+    return failure.cause is not Cause.WEIGHTS and blow_ups >= LIMITS.most_accidents
+
+
+def _obstacle(
+    failure: Failure, target: Snapshot | None, state: State, setup: Setup
+) -> Obstacle | None:
+    config, history = setup.config, state.history
+    if target is None:
+        return Obstacle.NO_SNAPSHOT
+    if failure.last_chance:
+        return Obstacle.NO_DATA_LEFT
+    if not state.since_rollback and failure.cause is Cause.NON_FINITE:
+        return Obstacle.NO_EARLIER_WEIGHTS
+    if len(history.rollbacks) - history.forgiven >= config.max_rollbacks:
+        return Obstacle.BUDGET_SPENT
+    most = config.max_rollback_steps
+    too_far = most is not None and state.progress.step - target.step > most
+    return Obstacle.TOO_FAR if too_far else None
+
+
+def _target(
+    failure: Failure, comparison: Comparison, state: State, latest: float
+) -> Snapshot | None:
     """The newest snapshot that is nearer to the best than to the weights that failed."""
     if comparison.best is None:  # nothing could be measured
         since = state.suspicion.since if state.suspicion else math.inf
         well = [s for s in state.snapshots if s.updates < since or s.updates <= state.best]
     else:
-        failed = comparison.ratio(comparison.present) if state.suspicion else math.inf
+        decayed = state.suspicion or failure.cause is Cause.LOSS
+        failed = comparison.ratio(comparison.present) if decayed else math.inf
         limit = min(max(failed, 1.0) ** 0.5, LIMITS.compares_well)
         ratios = {s.updates: comparison.ratio(losses) for s, losses in comparison.snapshots.items()}
         well = [s for s in state.snapshots if ratios.get(s.updates, math.inf) <= limit]

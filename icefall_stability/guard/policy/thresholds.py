@@ -101,6 +101,10 @@ class Thresholds:
     """The largest such factor."""
     deaf_loss_share: float = 0.05
     """Of the loss of weights that use their input. Under it, the task just needs no input."""
+    trained_hearing: float = 1.2
+    """Ratio by which audio played backwards raises the loss of any model worth fine-tuning."""
+    worse_than_untrained: float = 1.1
+    """Ratio to the untrained model's loss that final weights may not have."""
     compares_well: float = 2.0
     """The largest ratio to the best's loss of a snapshot that a rollback goes to."""
 
