@@ -52,7 +52,7 @@ CAUSES = {
     Cause.NON_FINITE: "The loss or its gradient keeps being non-finite",
     Cause.PRECISION: "Activations overflow in half precision, and are finite in fp32",
     Cause.LOSS: "The loss stays far above that of the best snapshot, on the same batches",
-    Cause.DEAF: "The model is dead: its loss no longer depends on the audio",
+    Cause.DEAF: "The model is dead: its loss does not depend on the audio",
     Cause.GROWTH: "The model is running away: its gradient norm keeps growing, and it gets worse",
     Cause.OPTIMIZER: "The optimizer's state is huge or not finite",
     Cause.SPIKES: "Huge gradients were applied before they could be told from normal ones",
@@ -338,6 +338,7 @@ class Running(Event):
 class Finished(Event):
     kind, keys, level = "verdict", "rollbacks lost owed base_lr checkpoint", logging.INFO
     ratio: float | None
+    ignores_audio: bool
     quarantined: str
     rollbacks: int
     lost: int
@@ -352,6 +353,11 @@ class Finished(Event):
             verdict = (
                 f"The final weights are sound: their loss is {self.ratio:.2f} times that of the "
                 "best snapshot."
+            )
+        if self.ignores_audio:
+            verdict += (
+                " BUT THE MODEL MAKES ALMOST NO USE OF ITS AUDIO: train for longer, or anew at"
+                " another rate."
             )
         owed = f", and {self.owed} are still owed: add epochs" if self.owed else ""
         cut = f", lowered from {self.asked_lr:g}" if self.base_lr < self.asked_lr else ""

@@ -145,6 +145,29 @@ def test_ending_a_warm_up_above_the_start_is_sound_only_in_fine_tuning(state, ba
     assert names(decide(audit, warming_up(state), SETUP)) == ("Done" if sound else "Audit")
 
 
+@pytest.mark.parametrize(
+    "was_suspect, other_audio, restarts",
+    [(True, 101, True), (False, 101, False), (True, 150, False)],
+)
+def test_an_unsteady_run_that_ignores_its_audio_starts_anew(
+    state, was_suspect, other_audio, restarts
+):
+    def deafened(audit):
+        snapshots = {s: x._replace(hearing=(100, other_audio)) for s, x in audit.snapshots.items()}
+        return audit._replace(
+            present=audit.present._replace(hearing=(100, 101)), snapshots=snapshots
+        )
+
+    state = state._replace(was_suspect=was_suspect)
+    decision = decide(deafened(audited(0.5, [3, 0.5, 0.5, 0.5], final=True)), state, SETUP)
+    if restarts:
+        audit = audited(0.5, [3, 0.5, 0.5, 0.5], failure=decision.actions[0].failure)
+        (action,) = decide(deafened(audit), state, SETUP).actions
+        assert (action.target.updates, action.base_lr) == (0, 0.04)
+    else:
+        assert ("NO USE OF ITS AUDIO" in str(decision.events[0])) == (other_audio == 101)
+
+
 def after(*rollbacks, base_lr=0.045):
     records = tuple(RollbackRecord(at, to, 100, Cause.WEIGHTS, lr) for at, to, lr in rollbacks)
     return lambda s: s._replace(history=s.history._replace(rollbacks=records, base_lr=base_lr))

@@ -62,11 +62,10 @@ class Trials:
         def measure(snapshots: Sequence[Snapshot]) -> None:
             for snapshot in snapshots:
                 if self._load(snapshot, state):
-                    test_hearing = present.deaf or not snapshot.updates
-                    measured[snapshot] = self._measure(sample, test_hearing)
+                    measured[snapshot] = self._measure(sample)
 
         with self._leaving_no_trace():
-            present = self._measure(sample, test_hearing=True)
+            present = self._measure(sample)
             measure(action.snapshots)
             if len(measured) < max(len(action.snapshots), 1):
                 measure(self._ranks.on_rank_zero(lambda: self._snapshots.stand_ins(state)))
@@ -80,8 +79,8 @@ class Trials:
         me = f"rank {self._ranks.rank} (host {socket.gethostname()}, device {self._forward.device})"
         return Tried(action.failure, list(filter(None, self._ranks.gather(me if fails else ""))))
 
-    def _measure(self, sample: Sample, test_hearing: bool) -> Losses:
-        ranks = self._ranks.gather(self._auditor.measure(sample, test_hearing))
+    def _measure(self, sample: Sample) -> Losses:
+        ranks = self._ranks.gather(self._auditor.measure(sample))
         tested = [losses.hearing for losses in ranks if losses.hearing]
         hearing = (sum(h[0] for h in tested), sum(h[1] for h in tested)) if tested else None
         return Losses([value for losses in ranks for value in losses.values], hearing)

@@ -70,16 +70,21 @@ class Auditor:
             for module, training in modes:
                 module.training = training
 
-    def measure(self, sample: Sample, test_hearing: bool) -> Losses:
+    def measure(self, sample: Sample) -> Losses:
         """The loss of each batch under the weights that the model has now."""
         self._forward.buffers.mark()
         values = [self._loss(batch, rows) for batch, rows in sample]
         hearing = None
-        if test_hearing and sample and math.isfinite(values[-1]):
+        if sample and math.isfinite(values[-1]):
             batch, rows = sample[-1]
-            if batch.inputs is not None and batch.inputs.dim() > 1:
-                backwards = batch.with_inputs(batch.inputs.flip(1))
-                hearing = values[-1], self._loss(backwards, rows)
+            # Without supervisions, the audio may be its own target.
+            if (
+                batch.inputs is not None
+                and batch.inputs.dim() > 1
+                and "supervisions" in batch.batch
+            ):
+                other = batch.with_inputs(batch.inputs.roll(1, 0).flip(1))
+                hearing = values[-1], self._loss(other, rows)
         return Losses(values, hearing)
 
     def passes(self) -> bool:

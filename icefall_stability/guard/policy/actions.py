@@ -53,6 +53,8 @@ class Failure(NamedTuple):
     onset: float = math.inf
     """The last count of updates before it, where that is known."""
     device_works: bool = False
+    shows_rate: bool = False
+    """It is evidence against the rate by itself."""
     last_chance: bool = False
     """Training is over, so nothing can be made up."""
 

@@ -42,6 +42,10 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
         return remedies.choose(seen.action.failure, comparison, state, setup)
     if seen.flaw:
         return remedies.recover(seen.flaw._replace(last_chance=seen.action.last_chance), state)
+    if state.was_suspect and updates >= LIMITS.time_to_hear and comparison.ignores_audio():
+        # It has been unsteady and has nothing to show, so nothing is lost by starting anew.
+        failure = Failure(Cause.DEAF, onset=0, shows_rate=True, last_chance=seen.action.last_chance)
+        return remedies.recover(failure, state)
     best, ratio = comparison.best, comparison.ratio(seen.present)
     excess = ratio / _allowance(state, comparison)
     sudden = suspicion.sudden if suspicion else health.jump() > LIMITS.sudden_jump
@@ -63,8 +67,9 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     # The worse the weights, the sooner the patience runs out.
     before = suspicion or Suspicion(updates, sudden, health.loss)
     wait = LIMITS.wait_if_growing if growing else LIMITS.wait_at_double / math.log2(excess)
-    spent = 1.0 if excess > LIMITS.ruined else before.spent + bool(suspicion) * elapsed / wait
-    state = state._replace(suspicion=before._replace(spent=spent))
+    ruined = excess > (LIMITS.ruined_if_sudden if sudden else LIMITS.ruined)
+    spent = 1.0 if ruined else before.spent + bool(suspicion) * elapsed / wait
+    state = state._replace(suspicion=before._replace(spent=spent), was_suspect=True)
     if spent >= 1:
         cause = Cause.GROWTH if growing else Cause.DEAF if comparison.deaf else Cause.LOSS
         if growing and excess < LIMITS.curable_in_place:
@@ -91,6 +96,7 @@ def _final(action: Audit, comparison: Comparison, excess: float, state: State) -
     verdict = events.Finished(
         step=state.progress.step,
         ratio=None if unchecked else comparison.ratio(comparison.present),
+        ignores_audio=not unchecked and comparison.ignores_audio(),
         quarantined=str(state.quarantine),
         rollbacks=len(history.rollbacks),
         lost=make_up.lost,

@@ -45,13 +45,25 @@ class Comparison:
 
     def best_is_untrained(self) -> bool:
         """Whether nothing has beaten the start, and that makes next to no use of its input."""
-        hearing = self.snapshots[self.best].hearing if self.best and not self.best.updates else None
-        return hearing is not None and self._health.ratio(*hearing[::-1]) < LIMITS.trained_hearing
+        best = self.best
+        return best is not None and not best.updates and self._hardly_hears(self.snapshots[best])
+
+    def ignores_audio(self) -> bool:
+        """Whether the model has learnt no more than how often each token comes, now or ever.
+        A dead CTC model's loss is far under an untrained one's, so no comparison shows this."""
+        unsolved = (
+            self._mean(self.present.values) > LIMITS.deaf_loss_share * self._health.highest_loss
+        )
+        return unsolved and all(map(self._hardly_hears, (self.present, *self.snapshots.values())))
 
     def loss(self, losses: Losses) -> float:
         """Their loss a frame on the median batch."""
         each = [losses.values[n] / max(self._frames[n], 1) for n in self._batches]
         return statistics.median_low(each or [0.0])
+
+    def _hardly_hears(self, losses: Losses) -> bool:
+        hearing = losses.hearing
+        return hearing is not None and self._health.ratio(*hearing[::-1]) < LIMITS.trained_hearing
 
     def _is_deaf(self, losses: Losses) -> bool:
         """Ignoring the input is death only where other weights use it, and the task is unsolved."""

@@ -120,7 +120,7 @@ class Losses(NamedTuple):
     values: Sequence[float]
     """For each batch of each rank; infinite where it failed."""
     hearing: tuple[float, float] | None = None
-    """If it was tested: one batch's loss, and its loss with the audio played backwards."""
+    """If it was tested: one batch's loss, and its loss with other audio."""
 
     @property
     def deaf(self) -> bool:

@@ -57,13 +57,14 @@ def on_tried(seen: Tried, state: State, setup: Setup) -> Decision:
 def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup) -> Decision:
     """Where to go back to and at what rate, or why not."""
     history, progress, suspicion = state.history, state.progress, state.suspicion
-    onset = int(min(progress.updates, suspicion.since if suspicion else failure.onset))
+    onset = int(min(progress.updates, suspicion.since if suspicion else math.inf, failure.onset))
     gradual = suspicion is not None and not suspicion.sudden
     growth = gradual and progress.health.is_growing()
     tries = history.rollbacks[history.forgiven :]
     margin = LIMITS.quick if gradual else LIMITS.same_point + state.warm_up
     recurs = any(onset <= earlier.failed_at + margin for earlier in tries)
-    rate_is_cause = state.since_rollback > 0 and (growth or recurs or _is_a_habit(failure, state))
+    evidence = failure.shows_rate or growth or recurs or _is_a_habit(failure, state)
+    rate_is_cause = evidence and state.since_rollback > 0
     base_lr = _lowered(state, setup, growth) if rate_is_cause else history.base_lr
 
     last_good = target = _target(failure, comparison, state, failure.onset)
@@ -113,7 +114,8 @@ def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
     history = state.history._replace(base_lr=base_lr, rollbacks=(*state.history.rollbacks, record))
     owed = make_up.after_loss(state.make_up, step - to_step, seen.epochs, setup)
     state = _rewound(state, seen.progress, seen.rates)
-    state = state._replace(history=history, warm_up=warm_up, make_up=owed)
+    was_suspect = state.was_suspect and base_lr == record.base_lr
+    state = state._replace(history=history, warm_up=warm_up, make_up=owed, was_suspect=was_suspect)
     about = (record.base_lr, base_lr, failure.cause, failure.where, warm_up, seen.set_aside)
     told: list[Event] = [events.RolledBack(step, to_step, *about)]
     state = _pardon(state, step, to_step, MODEL_MAY_BE_AT_FAULT, told)

@@ -154,6 +154,8 @@ class State(NamedTuple):
     """The count of updates of the snapshot that has done best in the audits."""
     last_audit: int = 0
     suspicion: Suspicion | None = None
+    was_suspect: bool = False
+    """Since the start, or the last rollback to a lower rate."""
     make_up: MakeUp = MakeUp()
     precision: Precision = Precision()
     since_rollback: int = 0

@@ -89,6 +89,8 @@ class Thresholds:
     A healthy run's spikes heal sooner."""
     ruined: float = 100.0
     """Ratio to the best's loss that is not borne at all."""
+    ruined_if_sudden: float = 10.0
+    """The same after a sudden jump. Such a model may seem to heal, and yet learns worse for it."""
     warn_at: float = 0.5
     """Share of that wait after which the user is warned."""
     unsound_at_the_end: float = 1.5
@@ -101,8 +103,11 @@ class Thresholds:
     """The largest such factor."""
     deaf_loss_share: float = 0.05
     """Of the loss of weights that use their input. Under it, the task just needs no input."""
-    trained_hearing: float = 1.2
-    """Ratio by which audio played backwards raises the loss of any model worth fine-tuning."""
+    trained_hearing: float = 1.05
+    """Ratio by which other audio raises the loss of a model that has learnt anything at all.
+    A dead DeepSpeech2 is within 2% of 1."""
+    time_to_hear: int = 300
+    """Updates after which a run that has been unsteady must have begun to use its audio."""
     worse_than_untrained: float = 1.1
     """Ratio to the untrained model's loss that final weights may not have."""
     compares_well: float = 2.0
