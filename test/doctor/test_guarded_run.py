@@ -11,14 +11,14 @@ from icefall_stability.testing import NanInput, NanWeight, inject
 from ..guard.rig import Net, ctc, make_batch
 from .logs import kinds
 
+FORMAT = "%(asctime)s %(levelname)s [%(filename)s:%(lineno)d] %(message)s"
+
 
 @pytest.fixture
 def train(tmp_path, caplog):
     def run(faults):
         caplog.set_level(logging.INFO)
-        caplog.handler.setFormatter(
-            logging.Formatter("%(asctime)s %(levelname)s [%(filename)s:%(lineno)d] %(message)s")
-        )
+        caplog.handler.setFormatter(logging.Formatter(FORMAT))
         torch.manual_seed(0)
         model, params = Net(), {"base_lr": 0.01, "batch_idx_train": 0, "log_interval": 5}
         params["start_batch"] = 0
@@ -73,3 +73,31 @@ def test_abort_on_bad_data_keeps_the_rate(train, doctor, tmp_path):
         report = doctor(source)
         assert report["last_good_checkpoint"] == stopped.value.last_good_checkpoint
         assert report["flags"][::2] == ["--start-batch"]
+
+
+def test_a_rollback_across_epochs_that_is_made_up(doctor, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    caplog.handler.setFormatter(logging.Formatter(FORMAT))
+    torch.manual_seed(0)
+    model, params = Net(), {"base_lr": 0.01, "batch_idx_train": 0, "num_epochs": 3}
+    optimizer = torch.optim.Adam(model.parameters(), params["base_lr"])
+    logging.info("Training started")
+    guard, seen = Guard(model, optimizer, exp_dir=tmp_path, params=params), 0
+    for epoch in (1, 2, 3):
+        params["cur_epoch"] = epoch
+        for n, batch in enumerate(guard.batches([make_batch(n) for n in range(30)])):
+            params["batch_idx_train"] += 1
+            seen += 1
+            step = guard.step(*inject([NanWeight(step=63)], seen, batch, ctc))
+            if n % 5 == 0 and step.applied:
+                loss = f"loss[loss={step.loss:.4g}, ]"
+                logging.info(f"Epoch {epoch}, batch {n}, {loss}, tot_{loss}, lr: 1.00e-02")
+        save_checkpoint(tmp_path / f"epoch-{epoch}.pt", model, params=params, optimizer=optimizer)
+    assert seen > 90
+    reports = [doctor(tmp_path)]  # from the guard's files alone
+    (tmp_path / "train.log").write_text(caplog.text)
+    for report in [*reports, doctor(tmp_path), doctor(tmp_path / "train.log")]:
+        assert (report["status"], report["finished"]) == ("healthy", True)
+        assert kinds(report)[0] == "rollback" and "verdict" in kinds(report)
+        assert not report["findings"][0]["advice"]
+        assert report["last_good_checkpoint"] == str(tmp_path / "epoch-3.pt")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ...events import Aborted, Finished
 from . import messages
 from .crashes import crash_kind
 from .records import Record, log_lines, split_records
@@ -95,9 +96,9 @@ class LogReader:
                 self._went_on(start)
         elif incident := messages.parse_incident(message):
             self._add(start, start.incidents, incident, line)
-            if incident["kind"] == "verdict":
+            if incident["kind"] == Finished.kind:
                 start.verdict = line._replace(text=record.lines[0][:_QUOTED])
-            elif incident["kind"] == "abort":
+            elif incident["kind"] == Aborted.kind:
                 incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
                 start.errors.setdefault("aborted", line._replace(text=record.lines[0][:_QUOTED]))
         elif found := _SAVE.match(message):
