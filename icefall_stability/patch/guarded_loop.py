@@ -10,12 +10,14 @@ from typing import Any
 
 import libcst as cst
 
+from .guard_setup import epoch_loop
 from .level_edit import LevelEdit
 from .loss_fn import loader_of
 from .plain_form import holds
 from .running_totals import protect_divisions
 from .script import Script
 from .syntax import (
+    BLANK,
     WIDTH,
     assigned,
     callee,
@@ -27,6 +29,7 @@ from .syntax import (
     receiver,
     root,
     spelled,
+    statement,
     text,
 )
 
@@ -70,7 +73,7 @@ def find_guarded_loop(script: Script) -> GuardedLoop | None:
 
 
 def complete_loop(edit: LevelEdit) -> None:
-    for add in (_wrap_loader, _survive_rejection, _decorate_scan):
+    for add in (_wrap_loader, _survive_rejection, _decorate_scan, _finish):
         loop = find_guarded_loop(edit.script)
         assert loop is not None
         add(edit, loop)
@@ -175,3 +178,22 @@ def _decorate_scan(edit: LevelEdit, found: GuardedLoop) -> None:
 def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
     mark = cst.Decorator(cst.parse_expression(code))
     return function.with_changes(decorators=[*function.decorators, mark])
+
+
+def _finish(edit: LevelEdit, found: GuardedLoop) -> None:
+    """``guard.batches`` gives the verdict only if the last epoch runs it to its end."""
+    script, guard = edit.script, found.guard
+    exits = [
+        s
+        for s in find(found.loop, ast.Break)
+        if script.enclosing(s, ast.For, ast.While) is found.loop
+    ]
+    if (_takes_batches(found) and not exits) or f"{guard}.finish()" in text(found.setup):
+        return
+    sites = calls(found.setup, found.function.name)
+    if found.function is not found.setup and len(sites) != 1:
+        return
+    epochs = epoch_loop(script, sites[0] if sites else found.loop)
+    code = f"if {guard}:\n    {guard}.finish()" if found.optional else f"{guard}.finish()"
+    script.replace(epochs, script.cst_of(epochs), statement(code, [BLANK]))
+    edit.record("guard.finish checks the final weights")

@@ -353,6 +353,7 @@ def test_what_the_guard_cannot_know_is_pointed_out(change, note):
     (said,) = result.levels["guard"].notes
     assert note in said and "guard.step(" in result.code and "GuardConfig" not in result.code
     assert ("guard.batches(" in result.code) == ("empty batch" not in note)
+    assert ("guard.finish()" in result.code) == ("empty batch" in note)
 
 
 def test_a_checkpoint_that_is_loaded_under_a_test_is_resumed_under_it():
