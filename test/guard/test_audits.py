@@ -94,6 +94,39 @@ def test_audits_leave_no_trace(rig):
     assert run.model.training and not run.model.norm.training
 
 
+class Merging(torch.nn.Linear):
+    """As icefall's LoRA layers, it adds to its weight in eval mode and takes that back."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -0.1 if mode else 0.1
+            self.merged = not mode
+        return super().train(mode)
+
+
+def test_a_module_that_acts_on_a_change_of_mode_is_put_back(rig):
+    def net():
+        model = Net()
+        model.hidden = Merging(16, 16)
+        return model
+
+    run = rig(net=net)
+    run.train(3)
+    before = run.fingerprint()
+    run.guard.finish()
+    assert run.fingerprint() == before and not run.model.hidden.merged
+
+
+def test_a_loss_that_no_order_of_the_input_changes_is_not_deaf(rig):
+    run = rig(lr=1e-5, net=partial(Net, norm=False))
+    for _ in range(12):
+        run.step(loss_fn=lambda model, batch: model(batch["inputs"]).square().sum())
+        run.guard.finish()
+    assert not run.incidents()
+
+
 def test_a_loss_that_needs_training_mode_is_audited_in_it(run):
     def loss_fn(model, batch):
         assert model.training and torch.is_grad_enabled()

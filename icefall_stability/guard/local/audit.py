@@ -60,32 +60,38 @@ class Auditor:
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
-        """Afterwards the generators, the buffers and each module's mode are as they were."""
-        modes = [(module, module.training) for module in self._forward.model.modules()]
+        """Afterwards the generators and the buffers are as they were."""
         before = BuffersAndRng(self._forward.model, self._forward.device)
         try:
             yield
         finally:
             before.restore()
+
+    @contextlib.contextmanager
+    def _keeping_modes(self) -> Iterator[None]:
+        """Through ``train()``, since a LoRA layer merges its weights in ``eval()``."""
+        modes = [(module, module.training) for module in self._forward.model.modules()]
+        try:
+            yield
+        finally:
             for module, training in modes:
-                module.training = training
+                if module.training != training:
+                    module.train(training)
 
     def measure(self, sample: Sample) -> Losses:
         """The loss of each batch under the weights that the model has now."""
         self._forward.buffers.mark()
-        values = [self._loss(batch, rows) for batch, rows in sample]
-        hearing = None
-        if sample and math.isfinite(values[-1]):
+        with self._keeping_modes():
+            values = [self._loss(batch, rows) for batch, rows in sample]
+            if not (values and math.isfinite(values[-1])):
+                return Losses(values)
             batch, rows = sample[-1]
-            # Without supervisions, the audio may be its own target.
-            if (
-                batch.inputs is not None
-                and batch.inputs.dim() > 1
-                and "supervisions" in batch.batch
-            ):
-                other = batch.with_inputs(batch.inputs.roll(1, 0).flip(1))
-                hearing = values[-1], self._loss(other, rows)
-        return Losses(values, hearing)
+            audio = batch.inputs
+            if audio is None or audio.dim() < 2 or "supervisions" not in batch.batch:
+                return Losses(values)  # the audio may be its own target
+            # Another cut's, backwards, and halved for a loss that no order would change.
+            other = (audio.roll(1, 0).flip(1) / 2).to(audio.dtype)
+            return Losses(values, (values[-1], self._loss(batch.with_inputs(other), rows)))
 
     def passes(self) -> bool:
         """Whether the latest good batch can be trained on, or there is none to tell by."""

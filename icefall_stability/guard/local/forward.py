@@ -158,10 +158,10 @@ class Forward:
         return torch.stack(
             [
                 self._zero if result.loss is None else result.loss,
-                each.norm().float(),
+                torch.linalg.vector_norm(each),
                 total_norm(buffers, self.device) if buffers else self._zero,
                 self.gradients.scaled(self._one),
-                each[0].float(),
+                each[0],
             ]
         )
 

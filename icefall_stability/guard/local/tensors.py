@@ -22,12 +22,12 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     with torch.no_grad():
         dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
         each = torch._foreach_norm([t.float() if t.dtype == torch.float16 else t for t in dense])
-        return torch.stack([n if n.device == device else n.to(device) for n in each])
+        return torch.stack([n if n.device == device else n.to(device) for n in each]).float()
 
 
 def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The 2-norm of all the tensors. It is finite only if they all are."""
-    return norms(tensors, device).norm().float()
+    return torch.linalg.vector_norm(norms(tensors, device))
 
 
 def first_non_finite(named: Iterable[tuple[str, Tensor | None]]) -> str | None:

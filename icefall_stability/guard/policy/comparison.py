@@ -63,7 +63,8 @@ class Comparison:
 
     def _hardly_hears(self, losses: Losses) -> bool:
         hearing = losses.hearing
-        return hearing is not None and self._health.ratio(*hearing[::-1]) < LIMITS.trained_hearing
+        change = abs(self._health.ratio(*hearing[::-1]) - 1) if hearing else math.inf
+        return change < LIMITS.trained_hearing
 
     def _is_deaf(self, losses: Losses) -> bool:
         """Ignoring the input is death only where other weights use it, and the task is unsolved."""

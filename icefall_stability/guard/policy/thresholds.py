@@ -103,9 +103,9 @@ class Thresholds:
     """The largest such factor."""
     deaf_loss_share: float = 0.05
     """Of the loss of weights that use their input. Under it, the task just needs no input."""
-    trained_hearing: float = 1.05
-    """Ratio by which other audio raises the loss of a model that has learnt anything at all.
-    A dead DeepSpeech2 is within 2% of 1."""
+    trained_hearing: float = 0.05
+    """Share by which other audio changes the loss of a model that has learnt anything at all.
+    A dead DeepSpeech2 stays within 2%."""
     time_to_hear: int = 300
     """Updates after which a run that has been unsteady must have begun to use its audio."""
     worse_than_untrained: float = 1.1
