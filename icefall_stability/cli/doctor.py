@@ -35,10 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     diagnosis = diagnose(read_run(args.paths))
-    show(json.dumps(diagnosis.as_json(), indent=2) if args.json else as_text(diagnosis))
-    if args.html:
-        _write_page(diagnosis, args.html, ", ".join(args.paths))
-        print(f"Wrote {args.html}", file=sys.stderr)
+    try:
+        show(json.dumps(diagnosis.as_json(), indent=2) if args.json else as_text(diagnosis))
+    finally:  # `doctor --html page.html | head` must not cost the page
+        if args.html:
+            _write_page(diagnosis, args.html, ", ".join(args.paths))
+            print(f"Wrote {args.html}", file=sys.stderr)
     return 1 if diagnosis.in_trouble else 0
 
 
