@@ -18,6 +18,7 @@ class CutFault(str, Enum):
     """What is wrong with a cut, or with a pass over several."""
 
     UNREADABLE = "unreadable"
+    BAD_NOISE = "bad_noise"
     NON_FINITE_INPUT = "non_finite_input"
     EXTREME_INPUT = "extreme_input"
     TOO_LARGE = "too_large"
@@ -119,6 +120,47 @@ class Pardoned(_OfCuts):
 
 
 @dataclass(frozen=True)
+class Released(Pardoned):
+    def __str__(self) -> str:
+        return f"{name_cuts(self.cut_ids)} worked when tried again, and left the quarantine."
+
+
+@dataclass(frozen=True)
+class UnknownCuts(_OfCuts):
+    kind, keys = "unknown_cuts", "cuts"
+
+    def __str__(self) -> str:
+        return (
+            f"quarantine.txt lists {name_cuts(self.cut_ids)} that matched no cut of this epoch. "
+            "Check the spelling, unless a filter of yours has already dropped them."
+        )
+
+
+@dataclass(frozen=True)
+class LoadFailed(Event):
+    kind, keys = "load_error", "error rank"
+    error: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"A batch of rank {self.rank} did not load. {one_line(self.error)}"
+
+
+@dataclass(frozen=True)
+class SearchAbandoned(Event):
+    kind, keys = "search_abandoned", "passes rank batch"
+    passes: int
+    rank: int
+    batch: Shape
+
+    def __str__(self) -> str:
+        return (
+            f"{self.passes} passes did not find all the bad cuts among the {self.batch['size']} of "
+            f"rank {self.rank}. Its batch is skipped."
+        )
+
+
+@dataclass(frozen=True)
 class BadDevCuts(_OfCuts):
     kind, keys = "bad_validation_cut", "cuts rank"
     reason: CutFault
@@ -146,14 +188,15 @@ class CutsFailed(_OfCuts):
 
 
 @dataclass(frozen=True)
-class LossRaised(Event):
+class LossRaised(_OfCuts):
     kind, keys = "skip", "rank batch"
     error: str
     rank: int
     batch: Shape
 
     def __str__(self) -> str:
-        return f"The loss raised on every cut of rank {self.rank}: {one_line(self.error)}"
+        named = f", {name_cuts(self.cut_ids)}" if self.cut_ids else ""
+        return f"The loss raised on every cut of rank {self.rank}{named}: {one_line(self.error)}"
 
 
 @dataclass(frozen=True)

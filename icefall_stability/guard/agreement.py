@@ -10,7 +10,7 @@ from ..distributed import RankGroup
 from ..err import StabilityError
 from .local.audit import Auditor
 from .local.batch import CutBatch
-from .local.diagnose import diagnose
+from .local.diagnose import diagnose, works_again
 from .local.forward import Forward, LossFn, Pass
 from .policy.observations import Gradient, RankReport
 from .policy.state import State
@@ -54,10 +54,11 @@ class Agreement:
         forward, mine, self.news = self._forward, self.news, RankReport()
         known = [size[:2] for size in too_big(state, step)] if state.too_big else []
         forward.begin(known, state.precision)
-        rows, bad_input = forward.screen(batch, batch.without(state.quarantine.notes))
+        rows, bad_input = forward.screen(batch, self._admit(batch, loss_fn, state, mine))
         mine.bad_data += bad_input
         own = forward.run(batch, rows, loss_fn, backward=True)
         has_news = bool(mine.bad_data or mine.validation or forward.too_big[len(known) :])
+        has_news = has_news or bool(mine.working or mine.still_bad or mine.load_errors)
         shape = batch.shape()
         table, used = self._exchange(
             own, batch, has_news, 0, snapshot_gone, state.dev_rose, *shape.values()
@@ -98,6 +99,27 @@ class Agreement:
         """Meet the other ranks at an epoch's end, or at the step that they are still taking."""
         if self._ranks.world_size > 1:
             self._exchange(Pass([]), CutBatch(None), 0, 1)
+
+    def _admit(self, batch: CutBatch, loss_fn: LossFn, state: State, mine: RankReport) -> list[int]:
+        """The rows that are not in quarantine, and those on probation that work again."""
+        held = batch.among(state.quarantine.notes)
+        rows = [row for row in range(len(batch)) if row not in held]
+        if not held:
+            return rows
+        fine = self._forward.screen(batch, range(len(batch)))[0]
+        company = [row for row in fine if row not in held][-1:]
+        for row, names in held.items():
+            names = [name for name in names if name not in mine.working]
+            if not all(state.quarantine.on_probation(n, state.epoch_began_at) for n in names):
+                continue
+            if not names or (
+                row in fine and works_again(self._forward, batch, row, company, loss_fn)
+            ):
+                mine.working += names
+                rows.append(row)
+            else:
+                mine.still_bad += len(names)
+        return sorted(rows)
 
     def _exchange(self, own: Pass, batch: CutBatch, *more: float) -> tuple[list[_Row], list[bool]]:
         frames = sum(batch.lengths[row] for row in own.rows)

@@ -16,7 +16,7 @@ from torch import nn
 from ..checkpoint.io import unwrap
 from ..distributed import RankGroup
 from ..err import InputError, TrainingAborted
-from ..events import BadDevCuts, CutFault, Event
+from ..events import BadDevCuts, CutFault, Event, LoadFailed
 from ..lr.backoff import is_scaled_adam
 from . import state as stored
 from .act.executor import Executor
@@ -32,6 +32,7 @@ from .listeners.log import log
 from .listeners.status import StatusFile
 from .local.audit import Auditor
 from .local.batch import CutBatch, SelectRows
+from .local.dataset import Findings
 from .local.forward import Forward, LossFn
 from .local.loader import Loaders
 from .local.tensors import BuffersAndRng
@@ -39,7 +40,7 @@ from .local.validation import Validator
 from .policy import observations as seen
 from .policy.actions import Done, Rejection
 from .policy.decide import decide
-from .policy.quarantine import BadCut
+from .policy.quarantine import KeptOut
 from .policy.resume import fresh
 from .policy.state import Setup
 from .quarantine import FILENAME, QuarantineFile
@@ -114,9 +115,12 @@ class Guard:
             ranks, forward, auditor, optimization, schedule, script, trials, rollbacks
         )
         self._agreement = Agreement(ranks, forward, auditor)
-        self._validator = Validator(forward, self._tell_of_dev_cuts)
+        self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
         self._loaders = Loaders(select_rows)
         self._select_rows = select_rows
+        self._origins: Mapping[str, str] = {}
+        self._listed_met: set[str] | None = set()
+        """Until a whole epoch has shown which of the user's entries match no cut."""
         self._quarantine_file = QuarantineFile(snapshots.folder / FILENAME)
         self._listeners: list[Callable[[Event], None]] = [log]
         if ranks.rank == 0:
@@ -187,7 +191,7 @@ class Guard:
         if self._state.make_up.passes:
             yield from self._further_pass(loader)
         else:
-            for batch in self._loaders.iterate(loader, self._state.quarantine.not_to_load()):
+            for batch in self._loaders.iterate(loader, self._kept_out()):
                 drawn += 1
                 yield from self._hand_over(*batch)
         if drawn and self._steps_taken == steps_before and not resumed:
@@ -195,6 +199,8 @@ class Guard:
         self._begin()
         while True:
             self._agreement.end_of_data()
+            if drawn and not resumed:
+                self._check_listed()
             last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
             empty = not (drawn or resumed)
             done = self._settle(
@@ -227,7 +233,7 @@ class Guard:
         self._steps_taken += 1
         state, rows, optimization = (
             self._state,
-            CutBatch(batch, self._select_rows),
+            CutBatch(batch, self._select_rows, self._origins),
             self._optimization,
         )
         step = self._script.next_step(state.progress.step, holds=update is False)
@@ -297,7 +303,7 @@ class Guard:
         Returns:
           The summed info, or the summed loss if there is no info. None if most cuts failed.
         """
-        total, loss = self._validator.total(self._loaders.iterate(loader, frozenset()), loss_fn)
+        total, loss = self._validator.total(self._loaders.iterate(loader, KeptOut()), loss_fn)
         self._settle(seen.Validated(loss))
         return total
 
@@ -356,7 +362,7 @@ class Guard:
                     logging.exception(f"Stability guard: the listener {listener!r} failed.")
 
     def _further_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
-        make_up, hidden = self._state.make_up, self._state.quarantine.not_to_load()
+        make_up, hidden = self._state.make_up, self._kept_out()
         if not make_up.owed:
             return
         batches = self._loaders.iterate_again(loader, hidden, make_up.passes, make_up.drawn)
@@ -366,11 +372,31 @@ class Guard:
                 if not self._state.make_up.owed:
                     return
 
-    def _hand_over(self, batch: CutBatch, unreadable: list[BadCut]) -> Iterator[Any]:
-        self._agreement.news.bad_data += unreadable
-        if unreadable and self._ranks.world_size == 1:
-            self._settle(seen.Unreadable(unreadable, batch.shape()))
-        kept = batch.without(self._state.quarantine.notes)
+    def _kept_out(self) -> KeptOut:
+        return self._state.quarantine.kept_out(self._state.epoch_began_at)
+
+    def _check_listed(self) -> None:
+        met, self._listed_met = self._listed_met, None
+        if met is not None and self._state.quarantine.listed():
+            self._settle(seen.ListedCutsMet(frozenset().union(*self._ranks.gather(met))))
+
+    def _hand_over(self, batch: CutBatch, found: Findings) -> Iterator[Any]:
+        news, self._origins = self._agreement.news, found.origins
+        news.bad_data += found.bad
+        news.load_errors += found.errors
+        news.working += found.working
+        news.still_bad += found.still_bad
+        if found.bad and self._ranks.world_size == 1:
+            self._settle(seen.Unreadable(found.bad, batch.shape()))
+        quarantine, began = self._state.quarantine, self._state.epoch_began_at
+        held = batch.among(quarantine.notes)
+        if self._listed_met is not None:
+            self._listed_met.update(found.met, *held.values())
+        kept = [
+            row
+            for row in range(len(batch))
+            if all(quarantine.on_probation(name, began) for name in held.get(row, ()))
+        ]
         yield batch.batch if len(kept) == len(batch) else batch.take(kept)
         if self._state.make_up.epochs_ahead:
             self._settle(seen.BatchTaken())
@@ -404,7 +430,13 @@ class Guard:
         self._rollbacks_on_disk = self.rollbacks
 
     def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
-        event = BadDevCuts(self._state.progress.step, cut_ids, reason, detail, self._ranks.rank)
+        step = self._state.progress.step
+        self._tell_of_validation(BadDevCuts(step, cut_ids, reason, detail, self._ranks.rank))
+
+    def _tell_of_dev_error(self, error: str) -> None:
+        self._tell_of_validation(LoadFailed(self._state.progress.step, error, self._ranks.rank))
+
+    def _tell_of_validation(self, event: Event) -> None:
         self._emit([event])
         if self._ranks.rank != 0:  # the next step takes it to the rank that has the file
             self._agreement.news.validation = [*self._agreement.news.validation, event]

@@ -32,7 +32,7 @@ _KEYS: dict[type, list[str]] = {
     State: (
         "ledger progress tally rates quarantine snapshots best last_audit suspicion was_suspect "
         "make_up precision since_rollback warm_up too_big retries dev_mark dev_rose "
-        "counts_from_zero"
+        "counts_from_zero epoch_began_at"
     ).split(),
     RollbackHistory: "run asked_lr base_lr first_lr setbacks forgiven".split(),
     RollbackRecord: "failed_at returned_to lasted cause base_lr".split(),

@@ -16,19 +16,19 @@ from icefall_stability.testing import NanWeight
 from .rig import DIM, ids
 
 
+def feature_cut(folder, name, frames, text="A", dim=DIM):
+    np.save(folder / f"{name}.npy", np.random.default_rng(frames).random((frames, dim), "float32"))
+    features = Features(
+        "kaldi-fbank", frames, dim, 0.01, 16000, 0, frames / 100, "numpy_files", str(folder),
+        f"{name}.npy", name, 0,
+    )  # fmt: skip
+    spoken = [SupervisionSegment(name, name, 0, frames / 100, text=text)] if text else []
+    return MonoCut(name, 0, frames / 100, 0, spoken, features)
+
+
 @pytest.fixture
 def cuts(tmp_path):
-    made = []
-    for n in range(48):
-        frames = 20 + n
-        np.save(tmp_path / f"{n}.npy", np.random.default_rng(n).random((frames, DIM), "float32"))
-        features = Features(
-            "fbank", frames, DIM, 0.01, 16000, 0, frames / 100, "numpy_files", str(tmp_path),
-            f"{n}.npy", f"c{n}", 0,
-        )  # fmt: skip
-        text = SupervisionSegment(f"c{n}", f"c{n}", 0, frames / 100, text="A")
-        made.append(MonoCut(f"c{n}", 0, frames / 100, 0, [text], features))
-    return CutSet.from_cuts(made)
+    return CutSet.from_cuts(feature_cut(tmp_path, f"c{n}", 20 + n) for n in range(48))
 
 
 def load(sampler, **options):
@@ -52,9 +52,9 @@ def epoch(run, loader):
     "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
 )
 def test_unreadable_and_quarantined_cuts_are_left_out(run, cuts, tmp_path, options):
-    (tmp_path / "5.npy").write_bytes((tmp_path / "5.npy").read_bytes()[:200])
-    (tmp_path / "30.npy").unlink()
-    np.save(tmp_path / "11.npy", np.full((31, DIM), np.nan, "float32"))
+    (tmp_path / "c5.npy").write_bytes((tmp_path / "c5.npy").read_bytes()[:200])
+    (tmp_path / "c30.npy").unlink()
+    np.save(tmp_path / "c11.npy", np.full((31, DIM), np.nan, "float32"))
     loader = load(StableBucketingSampler(cuts, max_duration=3), **options)
     assert set(cuts.ids) - set(epoch(run, loader)) == {"c5", "c30"}
     loader.sampler.set_epoch(1)
@@ -63,7 +63,7 @@ def test_unreadable_and_quarantined_cuts_are_left_out(run, cuts, tmp_path, optio
 
 
 def test_a_sampler_inside_the_worker(run, cuts, tmp_path):
-    (tmp_path / "30.npy").unlink()
+    (tmp_path / "c30.npy").unlink()
     sampler = StableBucketingSampler(cuts, max_duration=3)
     dataset = IterableDatasetWrapper(K2SpeechRecognitionDataset(return_cuts=True), sampler)
     assert len(epoch(run, DataLoader(dataset, batch_size=None, num_workers=1))) == 47

@@ -5,7 +5,7 @@ One rule serves them all: a field with one entry for each row is indexed, and th
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...events import CutFault
 from ..policy.quarantine import BadCut
+from .sources import Source, sources_of, speech_in
 
 SelectRows = Callable[[Any, "list[int]"], Any]
 
@@ -25,8 +26,15 @@ _SPANS = (("start_frame", "num_frames"), ("start_sample", "num_samples"))
 class CutBatch:
     """One row a cut. A batch whose rows cannot be told is a single opaque row."""
 
-    def __init__(self, batch: Any, select_rows: SelectRows | None = None) -> None:
+    def __init__(
+        self,
+        batch: Any,
+        select_rows: SelectRows | None = None,
+        origins: Mapping[str, str] | None = None,
+    ) -> None:
         self.batch = batch
+        self._origins = origins or {}
+        """The manifest's IDs of the cuts that augmentation has renamed."""
         self._select_rows = select_rows
         self._owners: list[int] | None = None
         """The row of each supervision, where those are a table of their own."""
@@ -71,14 +79,46 @@ class CutBatch:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def without(self, cut_ids: Container[str | None]) -> list[int]:
-        """The rows whose cuts are not among these."""
-        return [row for row, cut in enumerate(self.cuts) if getattr(cut, "id", None) not in cut_ids]
+    def names(self, row: int) -> list[str]:
+        """The manifest's cuts in a row. There are none without ``return_cuts=True``."""
+        return speech_in(self.cuts[row], self._origins)
+
+    def sources(self, row: int) -> list[Source]:
+        """The speech and the noise in a row."""
+        cut = self.cuts[row]
+        return sources_of(cut, self._origins) if hasattr(cut, "id") else []
+
+    def among(self, cut_ids: Collection[str]) -> dict[int, list[str]]:
+        """The rows that hold any of these cuts, and which."""
+        rows = range(len(self)) if cut_ids else ()
+        held = ({getattr(self.cuts[row], "id", ""), *self.names(row)} for row in rows)
+        found = (sorted(name for name in names if name in cut_ids) for names in held)
+        return {row: names for row, names in enumerate(found) if names}
 
     def blame(self, row: int, reason: CutFault, detail: str = "") -> BadCut:
-        """Name a row's cut as bad. It has no ID without ``return_cuts=True``."""
-        cut = self.cuts[row]
-        return BadCut(getattr(cut, "id", None), reason, getattr(cut, "duration", 0.0), detail)
+        """Name a row's cut as bad. A row that holds several cuts names none."""
+        names, seconds = self.names(row), getattr(self.cuts[row], "duration", 0.0)
+        return BadCut(names[0] if len(names) == 1 else None, reason, seconds, detail)
+
+    def parts(self, row: int) -> Iterator[CutBatch]:
+        """For a concatenation: a batch of each of its cuts alone, where their spans are known."""
+        if self._owners is None or self._select_rows is not None:
+            return
+        whole = self.take([row])
+        table, at = whole["supervisions"], 0
+        keys = next((pair for pair in _SPANS if all(key in table for key in pair)), None)
+        speech = [source for source in self.sources(row) if not source.is_noise]
+        count = sum(len(source.data.supervisions) for source in speech)
+        if keys is None or count != len(table[keys[0]]):
+            return
+        for source in (source for source in speech if source.data.supervisions):
+            own = _pick(table, range(at, at + len(source.data.supervisions)), count)
+            at += len(source.data.supervisions)
+            starts, lengths = (torch.as_tensor(own[key]) for key in keys)
+            first, end = int(starts.min()), int((starts + lengths).max())
+            own.update({keys[0]: starts - first, "cut": [source.data] * len(starts)})
+            part = {**whole, self._key: whole[self._key][:, first:end], "supervisions": own}
+            yield CutBatch(part, origins={source.data.id: source.name})
 
     def shape(self) -> dict[str, int]:
         """For incidents."""
@@ -113,13 +153,18 @@ class CutBatch:
 
     def with_inputs(self, inputs: Tensor) -> CutBatch:
         """The same cuts with other audio."""
-        return CutBatch({**self.batch, self._key: inputs}, self._select_rows)
+        return CutBatch({**self.batch, self._key: inputs}, self._select_rows, self._origins)
 
 
 def empty_batch() -> dict[str, Any]:
     """Stands in for a batch of which no cut could be loaded, so that the ranks stay in step."""
     spans = {key: torch.zeros(0, dtype=torch.int32) for key in ("sequence_idx", *_SPANS[0])}
     return {"inputs": torch.zeros(0, 0, 0), "supervisions": {"text": [], "cut": [], **spans}}
+
+
+def describe(error: BaseException | None) -> str:
+    """An error as it is told in a cut's note."""
+    return "" if error is None else f"{type(error).__name__}: {error}"
 
 
 def _lengths_of(key: Any, fields: Mapping[str, Any]) -> Any:

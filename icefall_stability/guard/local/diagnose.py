@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 
 from ...events import CutFault
 from ...grad_scale import WARN_BELOW
 from ..policy.observations import RankReport
-from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT
+from ..policy.quarantine import MODEL_MAY_BE_AT_FAULT, BadCut
 from ..policy.thresholds import LIMITS
-from .batch import CutBatch
+from .batch import CutBatch, describe
 from .forward import Forward, LossFn, Pass, is_out_of_memory
 from .precision import enclosing
 from .tensors import first_non_finite, shrunk, watching_outputs
@@ -32,6 +34,18 @@ def diagnose(
     return _Retries(forward, batch, loss_fn, last_good_batch, training).run(first, flaw, report)
 
 
+def works_again(
+    forward: Forward, batch: CutBatch, row: int, company: Sequence[int], loss_fn: LossFn
+) -> bool:
+    """Try a row that is on probation, and leave no trace of it."""
+    sizes = list(forward.too_big)
+    result = forward.run(batch, sorted([row, *company]), loss_fn, backward=True)
+    loss, norm, buffers = forward.measure(result).tolist()[:3]
+    forward.undo()
+    forward.too_big = sizes
+    return result.error is None and math.isfinite(loss + norm + buffers)
+
+
 class _Retries:
     """Retries parts of one flawed batch. Each try starts from the same buffers and RNG state."""
 
@@ -50,6 +64,8 @@ class _Retries:
         self._training = training
         self._fp32 = False
         self._details: dict[int, tuple[CutFault, str]] = {}
+        self._passes = 0
+        self._deadline = time.monotonic() + LIMITS.search_seconds
 
     def run(self, first: Pass, flaw: CutFault, report: RankReport) -> Pass:
         forward, rows = self._forward, list(first.rows)
@@ -76,6 +92,7 @@ class _Retries:
         searched_in_fp32 = self._fp32
 
         failing, clean = self._bisect(rows, flaw, first)
+        unfinished = len(failing) + len(clean) < len(rows)
         if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
             failing = [row for row in failing if self._try(sorted([row, clean[0]]))[1]]
         report.model_works_on_other_cuts = bool(clean) or self._last_good_batch_works()
@@ -83,23 +100,35 @@ class _Retries:
             report.model_works_on_other_cuts and self._weights_are_at_fault(failing, clean[:1])
         )
         self._fp32 = False
-        too_large = (
-            len(rows) <= LIMITS.few_cuts
-            and report.model_works_on_other_cuts
-            and is_out_of_memory(first.error)
-        )
-        if len(failing) == len(rows) and first.error is not None and not too_large:
-            report.raised, report.error = len(rows), _describe(first.error)
+        too_large = len(rows) <= LIMITS.few_cuts and is_out_of_memory(first.error)
+        one_cut = len(rows) == 1 and bool(self._batch.names(rows[0]))
+        cuts_raise = report.model_works_on_other_cuts and (too_large or one_cut)
+        if len(failing) == len(rows) and first.error is not None and not cuts_raise:
+            report.raised_on = [name for row in rows for name in self._batch.names(row)]
+            report.raised, report.error = len(rows), describe(first.error)
             report.out_of_memory = is_out_of_memory(first.error)
             forward.undo(self._training)
             return Pass([], error=first.error)
-        fallback = (flaw, _describe(first.error))
-        report.failing_cuts += [
-            self._batch.blame(r, *self._details.get(r, fallback)) for r in failing
-        ]
+        fallback = (flaw, describe(first.error))
+        for row in failing:
+            report.failing_cuts += self._blame(row, *self._details.get(row, fallback))
         if report.passes_with_smaller_weights or 2 * len(failing) > len(rows):
             report.module = self._locate(failing)[1]
+        if unfinished:
+            report.unsearched, report.passes = len(rows) - len(failing), self._passes
+            forward.undo(self._training)
+            return Pass([])
         return self._finish([r for r in rows if r not in failing], report, searched_in_fp32)
+
+    def _blame(self, row: int, flaw: CutFault, detail: str) -> list[BadCut]:
+        """In a concatenation, the cuts that also fail alone."""
+        parts = self._batch.parts(row) if len(self._batch.names(row)) > 1 else ()
+        guilty = [part for part in parts if self._has_budget() and self._try([0], part)[1]]
+        named = [part.blame(0, flaw, detail) for part in guilty]
+        return named or [self._batch.blame(row, flaw, detail)]
+
+    def _has_budget(self, reserved: int = 0) -> bool:
+        return self._passes + reserved < LIMITS.search_passes and time.monotonic() < self._deadline
 
     def _finish(self, rows: list[int], report: RankReport, finite_in_fp32: bool) -> Pass:
         """The pass that counts. If it fails too, no single cut is to blame."""
@@ -107,7 +136,7 @@ class _Retries:
         if flaw is None:
             return result
         if result.error is not None:
-            report.raised, report.error = len(rows), _describe(result.error)
+            report.raised, report.error = len(rows), describe(result.error)
         elif finite_in_fp32:
             return self._out_of_range(rows, flaw, report)
         else:
@@ -144,35 +173,29 @@ class _Retries:
         return Pass([])
 
     def _bisect(self, rows: list[int], flaw: CutFault, first: Pass) -> tuple[list[int], list[int]]:
-        """The rows that fail alone, and those seen to work."""
+        """The rows that fail alone, and those seen to work. It goes depth first, so as to have
+        found some if the budget ends. If no row has worked by then, all count as failing."""
         failing: list[int] = []
         clean: list[int] = []
-        level = [(rows, flaw, first.error)]
-        while level:
-            halves = []
-            for group, flaw, error in level:
-                if len(group) == 1:
-                    failing += group
-                    self._details[group[0]] = (
-                        CutFault.TOO_LARGE if is_out_of_memory(error) else flaw,
-                        _describe(error),
-                    )
-                    continue
-                for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                    result, found = self._try(half)
-                    if found:
-                        halves.append((half, found, result.error))
-                    else:
-                        clean += half
-            at_top = len(level[0][0]) == len(rows)
-            if (
-                at_top
-                and not clean
-                and self._last_good_batch is not None
-                and not self._last_good_batch_works()
-            ):
+        groups = [(rows, flaw, first.error)]
+        while groups:
+            group, flaw, error = groups.pop()
+            if len(group) == 1:
+                failing += group
+                reason = CutFault.TOO_LARGE if is_out_of_memory(error) else flaw
+                self._details[group[0]] = (reason, describe(error))
+                continue
+            if not self._has_budget(reserved=len(failing) if clean else 0):
+                return (sorted(failing), clean) if clean else (rows, [])
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                result, found = self._try(half)
+                if found:
+                    groups.append((half, found, result.error))
+                else:
+                    clean += half
+            has_control = self._last_good_batch is not None
+            if group is rows and not clean and has_control and not self._last_good_batch_works():
                 return rows, []  # it is the model: do not try every cut
-            level = halves
         return sorted(failing), clean
 
     def _try(
@@ -180,6 +203,7 @@ class _Retries:
     ) -> tuple[Pass, CutFault | None]:
         forward = self._forward
         forward.undo(self._training)
+        self._passes += 1
         batch = self._batch if batch is None else batch
         modes = {"backward": self._training, "autocast": self._training, "fp32": self._fp32}
         result = forward.run(batch, rows, self._loss_fn, **modes)  # icefall validates in fp32
@@ -212,7 +236,3 @@ class _Retries:
             return "", self._forward.first_bad_gradient()
         kind = type(model.get_submodule(found[0])).__name__
         return found[0], f"{found[0] or 'the model'} ({kind})"
-
-
-def _describe(error: BaseException | None) -> str:
-    return "" if error is None else f"{type(error).__name__}: {error}"

@@ -10,55 +10,16 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from lhotse import CutSet
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...events import CutFault
-from ..policy.quarantine import BadCut
-from .batch import CutBatch, SelectRows, empty_batch
+from ..policy.quarantine import KeptOut
+from .batch import CutBatch, SelectRows
+from .dataset import FINDINGS, Findings, ForgivingDataset
 
-_FAILURES = "icefall_stability.unreadable"
 _EPOCHS_A_PASS = 100_000
 """A further pass takes the order of an epoch so much later, which no run gets to."""
 _NOT_COPIED = ("dataset", "sampler", "batch_sampler", "shuffle")
-
-
-class _Forgiving:
-    """A dataset that leaves out the cuts that do not load, and reports them in the batch."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        self.hidden: frozenset[str] = frozenset()
-
-    def __getattr__(self, name: str) -> Any:  # for a worker_init_fn that looks at the dataset
-        if name == "dataset" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def __getitem__(self, cuts: Any) -> Any:
-        if not isinstance(cuts, CutSet):
-            return self.dataset[cuts]
-        if any(cut.id in self.hidden for cut in cuts):
-            cuts = CutSet.from_cuts(cut for cut in cuts if cut.id not in self.hidden)
-        try:
-            return self._load(cuts)
-        except Exception:
-            failures = {cut.id: blame for cut in cuts if (blame := self._probe(cut))}
-        batch = self._load(CutSet.from_cuts(cut for cut in cuts if cut.id not in failures))
-        return {**batch, _FAILURES: list(failures.values())} if failures else batch
-
-    def _load(self, cuts: CutSet) -> Any:
-        return self.dataset[cuts] if len(cuts) else empty_batch()
-
-    def _probe(self, cut: Any) -> BadCut | None:
-        try:
-            self.dataset[CutSet.from_cuts([cut])]
-        except Exception as error:
-            return BadCut(
-                cut.id, CutFault.UNREADABLE, cut.duration, f"{type(error).__name__}: {error}"
-            )
-        return None
 
 
 class _Counted:
@@ -101,21 +62,19 @@ class Loaders:
         self._select_rows = select_rows
         self._twins: Any = weakref.WeakKeyDictionary()
 
-    def iterate(
-        self, loader: Iterable[Any], hidden: frozenset[str]
-    ) -> Iterator[tuple[CutBatch, list[BadCut]]]:
-        """Each batch, with its cuts that failed to load. ``hidden`` cuts are not even tried."""
+    def iterate(self, loader: Any, kept_out: KeptOut) -> Iterator[tuple[CutBatch, Findings]]:
+        """Each batch, with what loading it has shown."""
         if _has_twin(loader):
-            if loader not in self._twins:
+            if loader not in self._twins or _is_outdated(*self._twins[loader], kept_out):
                 self._twins[loader] = _twin(loader)
             loader, dataset = self._twins[loader]
-            dataset.hidden = hidden
+            dataset.keep_out(kept_out)
         sampler = getattr(loader, "sampler", None)
         return self._unpack(sampler.track(loader) if hasattr(sampler, "track") else loader)  # type: ignore[union-attr]
 
     def iterate_again(
-        self, loader: Any, hidden: frozenset[str], number: int, skip: int
-    ) -> Generator[tuple[CutBatch, list[BadCut]], None, None]:
+        self, loader: Any, kept_out: KeptOut, number: int, skip: int
+    ) -> Generator[tuple[CutBatch, Findings], None, None]:
         """A further pass in an order of its own, from its batch ``skip`` on."""
         parts = [getattr(loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
         parts.insert(2, getattr(parts[2], "sampler", None))
@@ -127,31 +86,37 @@ class Loaders:
             if _has_twin(loader):
                 draws = not isinstance(loader.dataset, IterableDataset)
                 loader, dataset = _twin(loader, _Skipping(loader.sampler, skip) if draws else None)
-                dataset.hidden, skip = hidden, 0 if draws else skip
+                dataset.keep_out(kept_out)
+                skip = 0 if draws else skip
             yield from self._unpack(itertools.islice(loader, skip, None))
         finally:
             if epoch is not None:
                 sampler.set_epoch(epoch)
 
-    def _unpack(self, batches: Iterable[Any]) -> Iterator[tuple[CutBatch, list[BadCut]]]:
+    def _unpack(self, batches: Iterable[Any]) -> Iterator[tuple[CutBatch, Findings]]:
         for batch in batches:
-            failures = batch.pop(_FAILURES, []) if isinstance(batch, dict) else []
-            yield CutBatch(batch, self._select_rows), failures
+            found = batch.pop(FINDINGS, Findings()) if isinstance(batch, dict) else Findings()
+            yield CutBatch(batch, self._select_rows, found.origins), found
+
+
+def _is_outdated(twin: DataLoader, dataset: ForgivingDataset, kept_out: KeptOut) -> bool:
+    """Workers that persist know the quarantine as it was. Those with the sampler must go on."""
+    return twin.persistent_workers and twin.dataset is dataset and dataset.kept_out != kept_out
 
 
 def _has_twin(loader: Any) -> bool:
     return type(loader) is DataLoader and loader.batch_sampler is None
 
 
-def _twin(loader: Any, sampler: Any = None) -> tuple[DataLoader, _Forgiving]:
+def _twin(loader: Any, sampler: Any = None) -> tuple[DataLoader, ForgivingDataset]:
     names = inspect.signature(DataLoader).parameters
     options = {n: getattr(loader, n) for n in names if n not in _NOT_COPIED and hasattr(loader, n)}
     source: Any = loader.dataset
     if isinstance(source, IterableDatasetWrapper):
         source = copy.copy(source)
-        source.dataset = _Forgiving(source.dataset)
+        source.dataset = ForgivingDataset(source.dataset)
         return DataLoader(source, **options), source.dataset
-    dataset: Any = _Forgiving(source)
+    dataset: Any = ForgivingDataset(source)
     if isinstance(source, IterableDataset):  # it does its own loading
         return DataLoader(source, **options), dataset
     sampler = loader.sampler if sampler is None else sampler

@@ -9,12 +9,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ...events import CutFault
 from ..policy.quarantine import BadCut
 from ..policy.thresholds import LIMITS
 from .batch import CutBatch
+from .sources import Source
 
 
 class Screen:
@@ -35,13 +37,34 @@ class Screen:
         usual = self._usual
         if usual is None:  # a first row that is alone has only the known features to go by
             usual = statistics.median_low(finite) if len(finite) > 1 else LIMITS.extreme_input
-        fine = {r: n for r, n in sizes.items() if n <= LIMITS.extreme_input * max(usual, 1.0)}
+        limit = LIMITS.extreme_input * max(usual, 1.0)
+        fine = {row: size for row, size in sizes.items() if size <= limit}
         if fine:
             self._usual = max(self._usual or 0.0, statistics.median_low(fine.values()))
-        return list(fine), [
-            batch.blame(row, CutFault.EXTREME_INPUT, f"its values are about {sizes[row]:.2g}")
-            if flat[row].isfinite().all()
-            else batch.blame(row, CutFault.NON_FINITE_INPUT)
-            for row in rows
-            if row not in fine
-        ]
+        bad: list[BadCut] = []
+        for row in (row for row in rows if row not in fine):
+            whole = batch.blame(row, CutFault.NON_FINITE_INPUT)
+            if flat[row].isfinite().all():
+                detail = f"its values are about {sizes[row]:.2g}"
+                whole = batch.blame(row, CutFault.EXTREME_INPUT, detail)
+            bad += _bad_sources(batch.sources(row), whole, limit) or [whole]
+        return list(fine), bad
+
+
+def _bad_sources(sources: Sequence[Source], whole: BadCut, limit: float) -> list[BadCut]:
+    """Those of a mix or a concatenation that are broken when they are read alone."""
+    return [
+        BadCut(source.name, CutFault.BAD_NOISE, 0.0, whole.reason.value)
+        if source.is_noise
+        else whole._replace(cut_id=source.name, seconds=source.data.duration)
+        for source in sources
+        if len(sources) > 1 and _is_broken(source, limit)
+    ]
+
+
+def _is_broken(source: Source, limit: float) -> bool:
+    try:
+        values = source.read()
+    except Exception:  # the dataset has read something else, so this shows nothing
+        return False
+    return not np.sqrt(np.square(values, dtype=float).mean()) <= limit

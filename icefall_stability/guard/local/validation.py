@@ -15,6 +15,7 @@ from ..policy.observations import RankReport
 from ..policy.quarantine import BadCut
 from ..step import add_info
 from .batch import CutBatch
+from .dataset import Findings
 from .diagnose import diagnose
 from .forward import Forward, LossFn, Pass
 
@@ -24,13 +25,18 @@ class Validator:
 
     Args:
       tell: Called with the IDs of bad cuts that have not been named before, and the reason.
+      tell_of_error: Called with each load error for which no cut is to blame.
     """
 
     def __init__(
-        self, forward: Forward, tell: Callable[[list[str | None], CutFault, str], None]
+        self,
+        forward: Forward,
+        tell: Callable[[list[str | None], CutFault, str], None],
+        tell_of_error: Callable[[str], None],
     ) -> None:
         self._forward = forward
         self._tell = tell
+        self._tell_of_error = tell_of_error
         self._named: set[str | None] = set()
 
     @torch.no_grad()
@@ -48,14 +54,17 @@ class Validator:
         return result, len(rows) - len(result.rows)
 
     def total(
-        self, batches: Iterable[tuple[CutBatch, list[BadCut]]], loss_fn: LossFn
+        self, batches: Iterable[tuple[CutBatch, Findings]], loss_fn: LossFn
     ) -> tuple[Any, float]:
         """The summed info (or loss), which is None if most cuts failed; and the loss a frame."""
         total, error, used, lost = None, None, 0, 0
         losses: list[Tensor] = []
         frames = 0
-        for batch, unreadable in batches:
-            self._name(unreadable)
+        for batch, found in batches:
+            self._name(found.bad)
+            for load_error in found.errors:
+                self._tell_of_error(load_error)
+            unreadable = [cut for cut in found.bad if cut.reason is not CutFault.BAD_NOISE]
             result, left_out = self._batch(batch, loss_fn)
             used, lost = used + len(result.rows), lost + left_out + len(unreadable)
             error = error or result.error

@@ -12,6 +12,7 @@ from .state import Setup, State
 _RULES: dict[type, Callable[[Any, State, Setup], Decision]] = {
     seen.Gradient: steps.on_gradient,
     seen.Unreadable: steps.on_unreadable,
+    seen.ListedCutsMet: steps.on_listed_cuts_met,
     seen.Flushed: updates.on_flushed,
     seen.Updated: updates.on_updated,
     seen.WeightsChecked: updates.on_weights_checked,

@@ -14,6 +14,8 @@ def on_epoch_began(seen: EpochBegan, state: State, setup: Setup) -> Decision:
     """A run that was cut off while making up has already had this epoch's own pass."""
     make_up = state.make_up
     goes_on = seen.after_resume and make_up.passes > 0 and make_up.epoch == seen.epoch
+    if not (seen.after_resume and make_up.epoch == seen.epoch):
+        state = state._replace(epoch_began_at=state.progress.step)
     if not goes_on:
         make_up = make_up._replace(epoch=seen.epoch, passes=0, drawn=0)
     state = state._replace(

@@ -22,6 +22,16 @@ class RankReport:
     """Cuts that are bad whatever the model."""
     failing_cuts: list[BadCut] = field(default_factory=list)
     """Cuts on which this model fails."""
+    working: list[str] = field(default_factory=list)
+    """Cuts and noises on probation that work again."""
+    still_bad: int = 0
+    """The count of cuts on probation that do not."""
+    load_errors: list[str] = field(default_factory=list)
+    """Those for which no cut is to blame."""
+    unsearched: int = 0
+    """The count of cuts that were skipped when the search had spent its budget."""
+    passes: int = 0
+    """Of that search."""
     model_works_on_other_cuts: bool = False
     passes_with_smaller_weights: bool = False
     """A failing cut does: activations are exploding."""
@@ -37,6 +47,8 @@ class RankReport:
     """Where the first non-finite value appeared."""
     raised: int = 0
     """The count of cuts, if the loss raised on every one."""
+    raised_on: Sequence[str] = ()
+    """Their IDs."""
     error: str = ""
     out_of_memory: bool = False
     """That error was a failed allocation."""
@@ -90,6 +102,12 @@ class Unreadable(NamedTuple):
 
     cuts: Sequence[BadCut]
     shape: Mapping[str, int]
+
+
+class ListedCutsMet(NamedTuple):
+    """The user's entries in the quarantine that any rank has met in a whole epoch."""
+
+    cut_ids: frozenset[str]
 
 
 class Flushed(NamedTuple):

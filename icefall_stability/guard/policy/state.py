@@ -170,6 +170,8 @@ class State(NamedTuple):
     dev_rose: bool = False
     counts_from_zero: bool = False
     """The script has had an epoch 0, so its last is ``num_epochs - 1``."""
+    epoch_began_at: int = 0
+    """A step. The cuts that were blamed by then are on probation."""
 
     # Not stored:
     just_loaded: bool = False

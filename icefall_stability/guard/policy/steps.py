@@ -23,7 +23,7 @@ from .actions import (
     SetStep,
     ShrinkScale,
 )
-from .observations import Gradient, Unreadable
+from .observations import Gradient, ListedCutsMet, Unreadable
 from .quarantine import BadCut
 from .state import FailureCounts, Setup, State
 from .thresholds import LIMITS
@@ -77,6 +77,12 @@ def on_unreadable(seen: Unreadable, state: State, setup: Setup) -> Decision:
     return Decision(_quarantine(seen.cuts, state, 0, seen.shape, told), (Done(),), told)
 
 
+def on_listed_cuts_met(seen: ListedCutsMet, state: State, setup: Setup) -> Decision:
+    unmet = sorted(state.quarantine.listed() - seen.cut_ids)
+    told = [events.UnknownCuts(state.progress.step, unmet)] if unmet else []
+    return Decision(state, (Done(),), told)
+
+
 def too_big(state: State, step: int) -> tuple[tuple[int, int, int], ...]:
     """The sizes that are still split at once."""
     return tuple(size for size in state.too_big if abs(step - size[2]) < LIMITS.split_for)
@@ -98,7 +104,7 @@ def _blame(seen: Gradient, state: State, spike: bool) -> Blame:
     reports = seen.reports
     failing = sum(len(r.failing_cuts) for r in reports)
     fine_ranks = sum(r.clean > 0 and not r.failing_cuts for r in reports)
-    minority = failing <= seen.cuts + sum(r.raised for r in reports) or (
+    minority = failing <= seen.cuts + sum(r.raised + r.unsearched for r in reports) or (
         len(reports) > 1 and 2 * fine_ranks >= len(reports)
     )
     wild = seen.cuts > 0 and state.progress.health.is_wild(seen.loss_per_frame)
@@ -115,9 +121,10 @@ def _blame(seen: Gradient, state: State, spike: bool) -> Blame:
 
 
 def _count(seen: Gradient, counts: FailureCounts, blame: Blame, spike: bool) -> FailureCounts:
-    bad_data = failing = raised = 0
+    bad_data = failing = raised = unsearched = 0
     for report in seen.reports:
-        bad_data += len(report.bad_data)
+        bad_data += len(report.bad_data) + report.still_bad
+        unsearched += report.unsearched
         failing += len(report.failing_cuts)
         raised += report.raised
     bad, lost = bad_data + (0 if blame.model else failing), bad_data + failing + raised
@@ -131,7 +138,7 @@ def _count(seen: Gradient, counts: FailureCounts, blame: Blame, spike: bool) -> 
         errors_in_a_row=counts.errors_in_a_row + 1 if raised else 0,
         idle_in_a_row=0 if seen.cuts or counts.outage else counts.idle_in_a_row + 1,
         bad_cuts=counts.bad_cuts * fade + bad,
-        seen_cuts=counts.seen_cuts * fade + seen.cuts + lost,
+        seen_cuts=counts.seen_cuts * fade + seen.cuts + lost + unsearched,
         bad_steps=counts.bad_steps * fade + (bad > 0),
         outage=counts.outage + 1 if counts.outage and blame.model else 0,
     )
@@ -192,12 +199,17 @@ def _act(
 def _is_a_bug(seen: Gradient, state: State, patience: int) -> bool:
     """Whether the loss raises before any step has worked, or keeps raising."""
     started = state.progress.norms or state.history.rollbacks
-    excused = started or any(report.out_of_memory for report in seen.reports)
+    raised_on = sum(len(report.raised_on) for report in seen.reports)
+    may_be_the_cuts = 0 < raised_on <= LIMITS.few_cuts
+    excused = started or may_be_the_cuts or any(report.out_of_memory for report in seen.reports)
     return not excused or state.counts.errors_in_a_row >= patience
 
 
 def _too_many_bad_cuts(seen: Gradient, counts: FailureCounts, blame: Blame, share: float) -> bool:
-    bad_now = any(r.bad_data or (r.failing_cuts and not blame.model) for r in seen.reports)
+    """Cuts that fail their probation count too, which caps the total in quarantine."""
+    bad_now = any(
+        r.bad_data or r.still_bad or (r.failing_cuts and not blame.model) for r in seen.reports
+    )
     allowed = share * counts.seen_cuts + LIMITS.bad_share_margin * math.sqrt(counts.seen_cuts)
     return bad_now and counts.bad_steps > LIMITS.least_bad_steps and counts.bad_cuts > allowed
 
@@ -226,7 +238,7 @@ def _learn(seen: Gradient, state: State, setup: Setup, spike: bool, accepted: bo
 
 
 def _learn_from_reports(seen: Gradient, state: State, told: list[Event]) -> State:
-    """Sizes that do not fit, overflows, and passing faults."""
+    """Sizes that do not fit, overflows, passing faults, and cuts that work again."""
     retries = [*state.retries, *[0] * (len(seen.reports) - len(state.retries))]
     sizes = too_big(state, seen.step)
     for rank, report in enumerate(seen.reports):
@@ -238,7 +250,14 @@ def _learn_from_reports(seen: Gradient, state: State, told: list[Event]) -> Stat
         if report.passing_fault:
             retries[rank] += 1
             told.append(events.Retried(seen.step, report.passing_fault, retries[rank], rank))
+        told += [events.LoadFailed(seen.step, error, rank) for error in report.load_errors]
+        if report.unsearched:
+            told.append(events.SearchAbandoned(seen.step, report.passes, rank, report.shape))
         told += report.validation
+    working = {cut_id for report in seen.reports for cut_id in report.working}
+    if freed := sorted(cut_id for cut_id in working if cut_id in state.quarantine.notes):
+        state = state._replace(quarantine=state.quarantine.minus(freed))
+        told.append(events.Released(seen.step, freed))
     if any(report.finite_in_fp32 and report.clean for report in seen.reports):
         state = precision.after_overflow(seen, state)
     return state._replace(too_big=sizes[-LIMITS.sizes_kept :], retries=tuple(retries))
@@ -252,7 +271,7 @@ def _tell(seen: Gradient, state: State, blame_cuts: bool, told: list[Event]) -> 
         if report.finite_in_fp32:
             told.append(events.FiniteInFp32(seen.step, _module(seen), *where, report.clean > 0))
         elif report.raised:
-            told.append(events.LossRaised(seen.step, report.error, *where))
+            told.append(events.LossRaised(seen.step, report.raised_on, report.error, *where))
         elif failing and not blame_cuts:
             cut_ids, reason = [cut.cut_id for cut in failing], failing[0].reason
             told.append(events.CutsFailed(seen.step, cut_ids, reason, _module(seen), *where))

@@ -28,6 +28,21 @@ class Thresholds:
     """Square roots of the count of cuts: over the share by less than this may be chance."""
     least_bad_steps: float = 2.5
     """Recent steps with bad cuts, faded: one or two bad batches never stop a run."""
+    search_passes: int = 80
+    """Passes in the search of one batch: enough for four bad cuts among 600."""
+    search_seconds: float = 120.0
+    """Seconds for that search. The other ranks wait, and NCCL gives up after 600."""
+    load_tries: int = 6
+    """Loads in a row that must fail before a cut is blamed. An augmentation that fails on one cut
+    in ten does that to one in a million."""
+    control_cuts: int = 8
+    """Cuts that have loaded before. If none of them does now, the storage is away."""
+    first_wait: float = 0.25
+    """Seconds before storage is tried again. Each wait is twice the last."""
+    storage_wait: float = 60.0
+    """Seconds in all for storage that is away: a remount, and well within NCCL's timeout."""
+    file_wait: float = 7.75
+    """Seconds in all, five waits, for an I/O error on one file while others can be read."""
 
     small_scale: float = 1 / 16
     """Gradient scale: icefall starts at 1, so an overflow down here is looked into."""
