@@ -191,10 +191,10 @@ def test_probation_frees_what_works_but_not_what_the_user_listed(rig, speech, tm
 
 def test_a_quarantine_that_grows_a_little_each_epoch_stops_the_run(run):
     def batches(bad):
-        return [make_unalignable(make_batch(n), [0, 1][: (bad + 9 - n) // 10]) for n in range(10)]
+        return [make_unalignable(make_batch(n), range((bad + 9 - n) // 10)) for n in range(10)]
 
     with pytest.raises(TrainingAborted, match="Too many cuts are bad"):
-        for bad in range(2, 22, 2):
+        for bad in range(3, 45, 3):
             for batch in run.guard.batches(batches(bad)):
                 run.step(batch)
     assert len(run.guard.quarantined) > 8

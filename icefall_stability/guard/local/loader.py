@@ -65,7 +65,7 @@ class Loaders:
     def iterate(self, loader: Any, kept_out: KeptOut) -> Iterator[tuple[CutBatch, Findings]]:
         """Each batch, with what loading it has shown."""
         if _has_twin(loader):
-            if loader not in self._twins or _is_outdated(*self._twins[loader], kept_out):
+            if loader not in self._twins or _is_outdated(kept_out, *self._twins[loader]):
                 self._twins[loader] = _twin(loader)
             loader, dataset = self._twins[loader]
             dataset.keep_out(kept_out)
@@ -99,7 +99,7 @@ class Loaders:
             yield CutBatch(batch, self._select_rows, found.origins), found
 
 
-def _is_outdated(twin: DataLoader, dataset: ForgivingDataset, kept_out: KeptOut) -> bool:
+def _is_outdated(kept_out: KeptOut, twin: DataLoader, dataset: ForgivingDataset) -> bool:
     """Workers that persist know the quarantine as it was. Those with the sampler must go on."""
     return twin.persistent_workers and twin.dataset is dataset and dataset.kept_out != kept_out
 
