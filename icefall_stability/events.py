@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, ClassVar
 
 INCIDENTS_VERSION = 1
+STATUS_VERSION = 1
 
 Shape = Mapping[str, int]
 """A batch's ``size``, the ``frames`` of its longest cut, and those of its ``shortest``."""

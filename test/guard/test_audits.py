@@ -49,6 +49,12 @@ def test_a_model_that_dies_before_it_has_learnt_anything(run):
     assert [i["cause"] for i in run.incidents("rollback")] == ["deaf"] and run.dev_loss() < 0.05
 
 
+def test_damage_just_before_the_last_snapshot_is_not_its_own_yardstick(rig):
+    run = rig(net=partial(Net, norm=False), spike_ratio=math.inf)
+    run.train_epochs(3, 50, before=at(150, lambda run: run.model.out.weight.data.mul_(0.1)))
+    assert run.guard.rollbacks == 1 and run.dev_loss() < 0.1
+
+
 def test_slow_decay_is_warned_of_and_then_rolled_back_to_before_it(rig):
     run = rig(snapshot_every=10, max_snapshots=3)
     run.train(100)

@@ -168,6 +168,14 @@ def test_an_unsteady_run_that_ignores_its_audio_starts_anew(
         assert ("NO USE OF ITS AUDIO" in str(decision.events[0])) == (other_audio == 101)
 
 
+@pytest.mark.parametrize("loss, actions", [(0.1, "SaveSnapshot Stop"), (0.45, "Done")])
+def test_a_steady_run_may_not_end_on_the_tokens_frequencies(state, loss, actions):
+    state = state.with_progress(health=state.progress.health._replace(loss=loss))
+    same = seen.Losses([100 * loss] * 4, (100, 101))
+    audit = audited(loss, [], final=True)._replace(present=same, snapshots={SNAPSHOTS[1]: same})
+    assert names(decide(audit, state, SETUP)) == actions
+
+
 def after(*rollbacks, base_lr=0.045):
     records = tuple(RollbackRecord(at, to, 100, Cause.WEIGHTS, lr) for at, to, lr in rollbacks)
     return lambda s: s._replace(history=s.history._replace(rollbacks=records, base_lr=base_lr))

@@ -7,11 +7,9 @@ import logging
 from pathlib import Path
 from typing import Callable
 
-from ...events import Aborted, Event, Finished
+from ...events import STATUS_VERSION, Aborted, Event, Finished
 from ...files import atomic_write
 from ..policy.state import State
-
-VERSION = 1
 
 
 class StatusFile:
@@ -32,7 +30,7 @@ class StatusFile:
         elif isinstance(event, Aborted):
             phase, checkpoint = "stopped", event.last_good_checkpoint
         status = {
-            "version": VERSION,
+            "version": STATUS_VERSION,
             "state": phase,
             "step": event.step,
             "verdict": None if phase == "running" else str(event).partition("\n")[0],

@@ -23,7 +23,7 @@ def after_update(state: State, setup: Setup) -> Decision:
         period = LIMITS.audit_every_if_growing if health.is_growing() else LIMITS.audit_every
         due = health.alarm or since >= period
     if due:
-        return Decision(state, (Audit(snapshots.contenders(state)),))
+        return Decision(state, (Audit(snapshots.contenders(state, newest_too=health.alarm)),))
     return snapshots.take_if_due(state, setup)
 
 
@@ -52,7 +52,7 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
         excess = max(excess, health.ratio(comparison.loss(seen.present), suspicion.loss_before))
     if seen.action.final:
-        return _final(seen.action, comparison, excess, state)
+        return _final(seen.action, comparison, excess, state, setup)
 
     growing = health.is_growing() and not sudden
     suspect = excess > (LIMITS.worse_if_growing if growing else LIMITS.suspect_ratio)
@@ -84,7 +84,7 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     return Decision(state, (Done(applied=True),), told)
 
 
-def _final(action: Audit, comparison: Comparison, excess: float, state: State) -> Decision:
+def _final(action: Audit, comparison: Comparison, excess: float, state: State, setup: Setup) -> Decision:
     """There is no time left to wait."""
     unchecked = comparison.best is None
     untrained = comparison.best_is_untrained() and state.progress.updates > LIMITS.settled_after
@@ -92,11 +92,17 @@ def _final(action: Audit, comparison: Comparison, excess: float, state: State) -
     if state.suspicion if unchecked else excess > limit:
         cause = Cause.DEAF if comparison.deaf else Cause.LOSS
         return remedies.recover(Failure(cause, last_chance=action.last_chance), state)
+    ignores_audio = not unchecked and comparison.ignores_audio()
+    health = state.progress.health
+    on_plateau = health.loss < LIMITS.plateau_share * health.highest_loss
+    if ignores_audio and on_plateau and state.progress.updates >= LIMITS.time_to_hear:
+        # A steady run may just have been too short, so there is no evidence against the rate.
+        return remedies.stop_as_it_is(Failure(Cause.DEAF), state, setup)
     make_up, history = state.make_up, state.history
     verdict = events.Finished(
         step=state.progress.step,
         ratio=None if unchecked else comparison.ratio(comparison.present),
-        ignores_audio=not unchecked and comparison.ignores_audio(),
+        ignores_audio=ignores_audio,
         quarantined=str(state.quarantine),
         rollbacks=len(history.rollbacks),
         lost=make_up.lost,

@@ -46,10 +46,14 @@ def take(state: State, setup: Setup) -> Decision:
     return Decision(state._replace(snapshots=tuple(kept)), (SaveSnapshot(pinned, before),))
 
 
-def contenders(state: State) -> tuple[Snapshot, ...]:
-    """The best, and of those that no audit has judged, the one with the lowest training loss."""
-    unjudged = [(s.loss, -s.updates) for s in state.snapshots if s.loss is not None]
-    chosen = (state.best, -min(unjudged)[1] if unjudged else None)
+def contenders(state: State, newest_too: bool = True) -> tuple[Snapshot, ...]:
+    """The best, and of those that no audit has judged, the one with the lowest training loss.
+
+    The newest never takes that place: it may hold damage that the training loss had yet to show.
+    """
+    unjudged = [(s.loss, -s.updates) for s in state.snapshots[:-1] if s.loss is not None]
+    chosen = [state.best, -min(unjudged)[1] if unjudged else None]
+    chosen += [s.updates for s in state.snapshots[-1:] if newest_too and s.loss is not None]
     return tuple(s for s in state.snapshots if s.updates in chosen)
 
 

@@ -122,7 +122,10 @@ class Thresholds:
     """Share by which other audio changes the loss of a model that has learnt anything at all.
     A dead DeepSpeech2 stays within 2%."""
     time_to_hear: int = 300
-    """Updates after which a run that has been unsteady must have begun to use its audio."""
+    """Updates after which an unsteady run, or a finished one, must have begun to use its audio."""
+    plateau_share: float = 0.7
+    """Of the run's highest loss. Above it, a model that ignores its audio has barely been trained;
+    under it, it has settled on the tokens' frequencies."""
     worse_than_untrained: float = 1.1
     """Ratio to the untrained model's loss that final weights may not have."""
     compares_well: float = 2.0
