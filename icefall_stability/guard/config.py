@@ -62,6 +62,9 @@ class GuardConfig:
     change_precision: bool = True
     """Whether a healthy model that outgrows fp16 goes on in bf16, or partly in fp32."""
 
+    step_scheduler: bool = True
+    """False if your loop steps the scheduler. The guard still restores it and lowers its rate."""
+
     def __post_init__(self) -> None:
         def positive(value: float | None) -> bool:
             return value is None or value > 0

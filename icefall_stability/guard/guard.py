@@ -104,7 +104,7 @@ class Guard:
         ranks = self._ranks = RankGroup(device, None if model is bare else model.process_group)
         check_model(bare, ranks.world_size)
         script = self._script = Script(params)
-        schedule = self._schedule = Schedule(optimizer, scheduler)
+        schedule = self._schedule = Schedule(optimizer, scheduler, config.step_scheduler)
         optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
         forward = self._forward = Forward(bare, optimization, amp_dtype, config)
         auditor = self._auditor = Auditor(forward)
@@ -293,6 +293,10 @@ class Guard:
         Checkpoints hold no gradients, so call it before you save if you want exact resume.
         """
         return bool(self._optimization.held) and self._settle(seen.Flushed()).applied
+
+    def discard(self) -> None:
+        """Drop an unfinished accumulation, as ``optimizer.zero_grad()`` does in a stock loop."""
+        self._optimization.drop_held()
 
     def validate(self, loader: Iterable[Any], loss_fn: LossFn) -> Any:
         """Sum ``loss_fn``'s info over this rank's dev batches, leaving out and naming bad cuts.

@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import check_version
-from ...events import Aborted
+from ...events import STATUS_VERSION, Aborted
 from ..nesting import parse_json
 from .records import log_lines
 from .series import LogLine, RankLog, Reading
 from .timeline import Timeline
-
-_STATUS_VERSION = 1
 
 
 class Abort(NamedTuple):
@@ -49,7 +47,7 @@ def _read_status(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(status, dict):
         return {}
-    check_version(status.get("version"), _STATUS_VERSION, str(path))
+    check_version(status.get("version"), STATUS_VERSION, str(path))
     return status
 
 

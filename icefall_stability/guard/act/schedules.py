@@ -16,7 +16,8 @@ from ..policy.state import Rates
 class Schedule:
     """The optimizer and its scheduler: Eden (by duck typing), one of torch's, or none."""
 
-    def __init__(self, optimizer: Any, scheduler: Any) -> None:
+    def __init__(self, optimizer: Any, scheduler: Any, steps: bool = True) -> None:
+        self._steps = steps
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.eden = hasattr(scheduler, "step_batch")
@@ -26,12 +27,13 @@ class Schedule:
 
     def before_update(self, batch_idx_train: int | None) -> None:
         """Eden steps before the optimizer."""
-        if self.eden:
+        if self.eden and self._steps:
             self.scheduler.step_batch(*(() if batch_idx_train is None else (batch_idx_train,)))
 
     def after_update(self) -> None:
         """torch's schedulers step after it, but for the one that needs a validation loss."""
-        if not (self.eden or isinstance(self.scheduler, (type(None), ReduceLROnPlateau))):
+        by_itself = self.eden or isinstance(self.scheduler, (type(None), ReduceLROnPlateau))
+        if self._steps and not by_itself:
             self.scheduler.step()
 
     def follow(self, script_epoch: int | None, epoch: int | None) -> None:

@@ -47,7 +47,7 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
         failure = Failure(Cause.DEAF, onset=0, shows_rate=True, last_chance=seen.action.last_chance)
         return remedies.recover(failure, state)
     best, ratio = comparison.best, comparison.ratio(seen.present)
-    excess = ratio / _allowance(state, comparison)
+    excess = ratio / _allowance(state, comparison, seen.action.final)
     sudden = suspicion.sudden if suspicion else health.jump() > LIMITS.sudden_jump
     if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
         excess = max(excess, health.ratio(comparison.loss(seen.present), suspicion.loss_before))
@@ -84,7 +84,9 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     return Decision(state, (Done(applied=True),), told)
 
 
-def _final(action: Audit, comparison: Comparison, excess: float, state: State, setup: Setup) -> Decision:
+def _final(
+    action: Audit, comparison: Comparison, excess: float, state: State, setup: Setup
+) -> Decision:
     """There is no time left to wait."""
     unchecked = comparison.best is None
     untrained = comparison.best_is_untrained() and state.progress.updates > LIMITS.settled_after
@@ -117,10 +119,11 @@ def _final(action: Audit, comparison: Comparison, excess: float, state: State, s
     )
 
 
-def _allowance(state: State, comparison: Comparison) -> float:
+def _allowance(state: State, comparison: Comparison, final: bool) -> float:
     """A higher rate leaves more noise in trained weights, so a warm-up raises their loss."""
     best = comparison.best
     if best is None or state.lr <= best.lr or comparison.best_is_untrained():
         return 1.0
     rise = state.lr / best.lr if best.lr > 0 else math.inf
-    return min(rise**LIMITS.noise_power, LIMITS.most_allowance)
+    most = LIMITS.most_final_allowance if final else LIMITS.most_allowance
+    return min(rise**LIMITS.noise_power, most)

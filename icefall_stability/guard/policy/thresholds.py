@@ -116,6 +116,8 @@ class Thresholds:
     """Of the ratio of the rate to the best snapshot's, by which those limits are raised."""
     most_allowance: float = 3.0
     """The largest such factor."""
+    most_final_allowance: float = 2.0
+    """The same at the end, when the noise will never be annealed away."""
     deaf_loss_share: float = 0.05
     """Of the loss of weights that use their input. Under it, the task just needs no input."""
     trained_hearing: float = 0.05
