@@ -75,11 +75,6 @@ def _guard_step(edit: LevelEdit) -> None:
     _replace_step(script, step, guard, keep_context=not amp_dtype)
     if step.gate:
         edit.record("gradients accumulate, and update at the same batches as before")
-    if step.discards:
-        edit.note(
-            "The batches left over at an epoch's end count towards the next update; the script"
-            " dropped them, which the guard cannot do."
-        )
     if step.clip_norm is not None:
         edit.record(f"the guard clips at {spelled(step.clip_norm)}, as the script did")
     if "['supervisions']" not in text(script.tree):
@@ -159,6 +154,8 @@ def _replace_step(script: Script, step: TrainingStep, guard: str, keep_context: 
         script.replace(backward, *old.leading_lines)
     if gate:
         _replace_gate(script, gate, [*step.taken_over, *step.hoisted], update)
+    for node in step.discards:
+        script.rewrite(node, f"{guard}.discard()")
 
 
 def _definition(script: Script, step: TrainingStep, name: str, keep_context: bool) -> Any:

@@ -187,11 +187,7 @@ class GuardSetup:
             arguments.append(f"model_avg={self.outer_name('model_avg')}")
         if amp_dtype:
             arguments.append(f"amp_dtype={amp_dtype}")
-        if step.steps_scheduler_itself:
-            raise Refusal(
-                "it steps its scheduler in a way of its own, which the guard cannot follow"
-            )
-        config = []
+        config = ["step_scheduler=False"] if step.steps_scheduler_itself else []
         if step.clip_norm is not None:
             config.append(f"clip_norm={self.translate(step.clip_norm)}")
         if is_mean(script, step.forward):

@@ -110,6 +110,17 @@ class Matcha(Tiny):
         return {"prior_loss": errors.mean(), "diff_loss": errors[..., :9].mean()}
 
 
+class Valle(Tiny):
+    def forward(self, y, **_):
+        errors = self.errors(y)
+        return None, errors.sum() / 80, {"worst": errors.max()}
+
+
+class F5(Tiny):
+    def forward(self, features, **_):
+        return 30 * self.errors(features).mean(), None, None
+
+
 class Hubert(Tiny):
     def forward(self, x, **_):
         errors = self.errors(300 * x[:, : x.shape[1] // 80 * 80].reshape(len(x), -1, 80))
@@ -144,6 +155,9 @@ class Letters:
     def tokens_to_token_ids(self, rows, **_):
         return [self.encode(row) for row in rows]
 
+    def __call__(self, rows):
+        return torch.tensor(self.tokens_to_token_ids(rows)), torch.tensor([20] * len(rows))
+
 
 @dataclass
 class Form:
@@ -167,9 +181,22 @@ FORMS = {
     ),
     "hubert": Form(
         "egs/librispeech/SSL/hubert/finetune.py",
-        f"{_SAVING} --bpe-model @/bpe.model --accum-grad 2",
+        f"{_SAVING} --bpe-model @/bpe.model --accum-grad 3",
         "asr_datamodule hubert model decoder joiner",
         {"LibriSpeechAsrDataModule": data_module(hubert_dataset), "get_model": Hubert},
+    ),
+    "f5-tts": Form(
+        "egs/wenetspeech4tts/TTS/f5-tts/train.py",
+        f"{_SAVING} --tokens @/tokens.txt --accumulate-grad-steps 3 --warmup-steps 6"
+        " --decay-steps 60 --base-lr 0.01 --dtype float32 --valid-interval 5",
+        "tts_datamodule model model.cfm model.dit model.utils",
+        {"TtsDataModule": TTS, "get_model": F5},
+    ),
+    "valle": Form(
+        "egs/wenetspeech4tts/TTS/valle/train.py",
+        f"{_SAVING} --accumulate-grad-steps 3 --warmup-steps 6 --dtype float32 --valid-interval 5",
+        "tts_datamodule tokenizer valle",
+        {"TtsDataModule": TTS, "VALLE": Valle, "get_text_token_collater": Letters},
     ),
     "matcha": Form(
         "egs/ljspeech/TTS/matcha/train.py",

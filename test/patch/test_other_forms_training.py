@@ -29,6 +29,8 @@ def script(request):
     root = request.getfixturevalue("icefall_root")
     if form.needs_k2:
         pytest.importorskip("k2")
+    if request.param == "f5-tts" and not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("needs torch 2.3")
     return form, root
 
 

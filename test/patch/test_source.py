@@ -181,7 +181,7 @@ def test_a_step_that_the_guard_would_change_is_left_alone(reason):
         (("batch_idx % 3 == 2:", "random.random() < 0.3:"), "same batches on every rank"),
         (("batch_idx % 3 == 2:", "tot_loss['frames'] > 99:"), "before the forward pass"),
         (
-            ("    params.train_loss =", "    optimizer.step()\n    params.train_loss ="),
+            ("!= 2:\n        ", "!= 2:\n        scaler.step(optimizer)\n        "),
             "not a plain part",
         ),
     ],

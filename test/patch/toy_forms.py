@@ -19,6 +19,7 @@ _BACKWARD = "scaler.scale(loss).backward()"
 _LOOP = "    for batch_idx, batch in enumerate(train_dl):\n"
 _COUNT = "        params.batch_idx_train += 1\n"
 _SIZE = 'batch_size = len(batch["supervisions"]["text"])'
+_END = "    params.train_loss ="
 _RETURN = "    return loss, MetricsTracker("
 
 
@@ -37,7 +38,8 @@ DRAWS_BATCHES = (
     "        batch_idx += 1\n",
 )
 
-# As in the SSL recipes: updates are counted, and the loss reads that count.
+# As in the SSL recipes: updates are counted, the loss reads that count, and the batches that are
+# left over at an epoch's end are dropped.
 ACCUMULATES = varied(
     (_COUNT, ""),
     (_RETURN, "    loss = loss / (1 + params.batch_idx_train)\n" + _RETURN),
@@ -48,9 +50,11 @@ ACCUMULATES = varied(
         indented(_COUNT.strip() + _UPDATE),
         "else:\n    continue",
     ),
+    (_END, "    if batch_idx % 3 != 2:\n        optimizer.zero_grad()\n" + _END),
 )
 
-# As in f5-tts and valle: batches are counted, across epochs, and the clip is optional.
+# As in f5-tts and valle: batches are counted, across epochs; the clip is optional, and the
+# scheduler is stepped after the update.
 ACCUMULATES_ACROSS_EPOCHS = varied(
     DRAWS_BATCHES,
     step(
@@ -59,13 +63,14 @@ ACCUMULATES_ACROSS_EPOCHS = varied(
         """
 if params.batch_idx_train >= 3:
     if params.batch_idx_train % 3 == 0:
-        scheduler.step_batch(params.batch_idx_train)
         if params.base_lr > 0.01:
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+        for k in range(3):
+            scheduler.step_batch(params.batch_idx_train)
 """,
     ),
 )
