@@ -26,6 +26,11 @@ def materials(work_dir):
     return an4.load(work_dir), runpy.run_path(str(optim))["ScaledAdam"]
 
 
+def use(checkout):
+    """In a worker, before it imports the package."""
+    sys.path[:0] = [checkout] if checkout else []
+
+
 def run(work_dir, loop, seed):
     from .trial import Trial
 
@@ -84,13 +89,12 @@ def main():
     args = parser.parse_args()
     if "ICEFALL_ROOT" not in os.environ:
         parser.error("set ICEFALL_ROOT to a checkout of k2-fsa/icefall, for its ScaledAdam")
-    sys.path[:0] = [args.checkout] if args.checkout else []
     from icefall_stability.recipe.prepare import prepare
 
     prepare(args.work_dir, args.an4, vocab_size=0, speed_perturb=False)
     args.results.mkdir(parents=True, exist_ok=True)
     seeds = range(*args.seeds)
-    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), use, (args.checkout,)) as pool:
         for loop in args.loops:
             path = args.results / f"{loop}.jsonl"
             left = sorted(set(seeds).difference(read(path)))
