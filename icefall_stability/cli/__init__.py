@@ -17,6 +17,7 @@ from ..err import InputError, StabilityError
 
 _COMMANDS = {
     "demo": "train the same faulty run without and with the guard",
+    "selftest": "rehearse each fault on this machine and its GPUs",
     "patch": "add the helpers, the sampler and the guard to an icefall recipe",
     "doctor": "say from a log or an exp dir whether a run is healthy, and why not",
     "check-data": "name the cuts in a manifest that would hurt a run",

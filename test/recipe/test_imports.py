@@ -1,4 +1,4 @@
-"""The recipe is an example for users, so it may use nothing that they cannot."""
+"""The recipe and the selftest stand for users' scripts, so they use nothing that those cannot."""
 
 import ast
 from importlib.util import resolve_name
@@ -10,10 +10,12 @@ import icefall_stability
 from icefall_stability import testing
 
 PUBLIC = {
+    "icefall_stability.__version__",
     *(f"icefall_stability.{name}" for name in icefall_stability.__all__),
     *(f"icefall_stability.testing.{name}" for name in testing.__all__),
 }
-FILES = sorted((Path(icefall_stability.__file__).parent / "recipe").glob("*.py"))
+ROOT = Path(icefall_stability.__file__).parent
+FILES = sorted([*ROOT.glob("recipe/*.py"), *ROOT.glob("selftest/*.py")])
 
 
 def imported_names(path):
@@ -22,11 +24,12 @@ def imported_names(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
-            module = resolve_name(module, "icefall_stability.recipe")
+            module = resolve_name(module, f"icefall_stability.{path.parent.name}")
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
-def test_the_recipe_imports_public_names_only(path):
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_only_public_names_are_imported(path):
     ours = {name for name in imported_names(path) if name.startswith("icefall_stability.")}
-    assert {name for name in ours if not name.startswith("icefall_stability.recipe.")} <= PUBLIC
+    own = f"icefall_stability.{path.parent.name}."
+    assert {name for name in ours if not name.startswith(own)} <= PUBLIC
