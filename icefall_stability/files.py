@@ -40,8 +40,11 @@ class CutOff(InputError):
 def read_text(path: str | Path) -> str:
     """A file in UTF-8, or in UTF-16 with a byte order mark. Others raise UnicodeDecodeError.
 
-    >>> read_text(__file__).splitlines()[2]
-    'from __future__ import annotations'
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "ids.txt").write_text("utt-7", encoding="utf-16")  # as PowerShell does
+    ...     read_text(f"{folder}/ids.txt")
+    'utt-7'
     """
     return webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")[0]
 

@@ -74,7 +74,17 @@ def reduce_metrics(metrics: Any, model: Any) -> None:
       metrics: icefall's ``MetricsTracker``; summed over the ranks in place.
       model: Says which device to use.
 
-    >>> reduce_metrics({"loss": 1.0}, model=None)  # a single process has nothing to add
+    >>> import collections, torch
+    >>> class MetricsTracker(collections.Counter):  # icefall's, in short
+    ...     def reduce(self, device):
+    ...         keys = sorted(self)
+    ...         sums = torch.tensor([float(self[key]) for key in keys], device=device)
+    ...         torch.distributed.all_reduce(sums)
+    ...         dict.update(self, zip(keys, sums.tolist()))
+    >>> metrics = MetricsTracker(loss=30.0, frames=100)
+    >>> reduce_metrics(metrics, torch.nn.Linear(1, 1))  # this process is the only rank
+    >>> metrics["loss"] / metrics["frames"]
+    0.3
     """
     from .distributed import RankGroup
 

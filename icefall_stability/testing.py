@@ -42,8 +42,11 @@ _LossFn = Callable[[nn.Module, Any], Any]
 class Fault:
     """When a fault strikes. Subclass it and override :meth:`apply` for one of your own.
 
-    >>> Fault(step=3).strikes(step=3, rank=1), Fault(step=3, rank=0).strikes(step=3, rank=1)
-    (True, False)
+    >>> class Silence(Fault):
+    ...     def apply(self, batch, loss_fn):
+    ...         return 0 * batch, loss_fn
+    >>> [inject([Silence(step=2)], step, 7, None)[0] for step in (1, 2, 3)]
+    [7, 0, 7]
     """
 
     step: int | None = None
@@ -92,8 +95,11 @@ class _CutFault(Fault):
 class NanInput(_CutFault):
     """One cut's features hold a NaN.
 
-    >>> NanInput(cut_id="utt-7").strikes(step=123, rank=0)
-    True
+    >>> from torch import ones
+    >>> batch, _ = NanInput().apply({"inputs": ones(2, 3)}, None)
+    >>> batch["inputs"]
+    tensor([[nan, 1., 1.],
+            [1., 1., 1.]])
     """
 
     def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
@@ -110,8 +116,12 @@ class NanInput(_CutFault):
 class InfLoss(_CutFault):
     """One cut makes the loss infinite, as one with more tokens than frames does.
 
-    >>> InfLoss(step=10, rank=1)
-    InfLoss(step=10, rank=1, cut_id=None)
+    >>> from lhotse.testing.dummies import dummy_cut
+    >>> from torch import ones
+    >>> good, bad = ({"supervisions": {"cut": [dummy_cut(n)]}} for n in (0, 7))
+    >>> _, loss_fn = InfLoss(cut_id=dummy_cut(7).id).apply(bad, lambda model, batch: ones(()))
+    >>> loss_fn(None, good), loss_fn(None, bad)
+    (tensor(1.), tensor(inf))
     """
 
     def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
@@ -122,8 +132,15 @@ class InfLoss(_CutFault):
 class LossError(_CutFault):
     """One cut makes the loss raise, as k2's length assertions do.
 
-    >>> LossError(cut_id="utt-7").step is None
-    True
+    >>> from lhotse.testing.dummies import dummy_cut
+    >>> from torch import ones
+    >>> good, bad = ({"supervisions": {"cut": [dummy_cut(n)]}} for n in (0, 7))
+    >>> _, loss_fn = LossError(cut_id=dummy_cut(7).id).apply(bad, lambda model, batch: ones(()))
+    >>> loss_fn(None, good)
+    tensor(1.)
+    >>> loss_fn(None, bad)
+    Traceback (most recent call last):
+    AssertionError: injected by icefall_stability.testing.LossError
     """
 
     def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
@@ -219,8 +236,16 @@ class NanWeight(Fault):
 class Kill(Fault):
     """This process gets SIGKILL.
 
-    >>> Kill(step=40, rank=1, marker="exp/killed-at-40").strikes(step=39, rank=1)
-    False
+    >>> import multiprocessing, tempfile
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     faults = [Kill(step=40, marker=f"{exp_dir}/killed-at-40")]
+    ...     for start in ("first", "second"):
+    ...         run = multiprocessing.Process(target=inject, args=(faults, 40, None, None))
+    ...         run.start()
+    ...         run.join()
+    ...         print(start, "start exits with", run.exitcode)
+    first start exits with -9
+    second start exits with 0
     """
 
     marker: str | Path | None = None

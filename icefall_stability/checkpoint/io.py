@@ -89,7 +89,14 @@ def load_latest_checkpoint(exp_dir: str | Path) -> dict[str, Any] | None:
     Raises:
       InputError: There are checkpoints, and none of them can be used.
 
-    >>> load_latest_checkpoint("no-such-folder") is None
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     _ = save_checkpoint(f"{exp_dir}/epoch-1.pt", nn.Linear(2, 2), params={"cur_epoch": 1})
+    ...     _ = Path(exp_dir, "epoch-2.pt").write_bytes(b"cut short by a kill")
+    ...     checkpoint = load_latest_checkpoint(exp_dir)
+    >>> Path(checkpoint["filename"]).name, checkpoint["cur_epoch"]
+    ('epoch-1.pt', 1)
+    >>> load_latest_checkpoint("a-new-exp-dir") is None
     True
     """
     return RankGroup().on_rank_zero(lambda: _latest(Path(exp_dir)))

@@ -44,8 +44,18 @@ def add_info(total: Any, info: Any) -> Any:
 class Step:
     """The outcome of :meth:`Guard.step`. All but ``info`` is the same on every rank.
 
-    >>> step = Step(reason="spike")
-    >>> step.applied, f"loss[{step.info}]"
+    >>> import tempfile, torch
+    >>> from icefall_stability import Guard
+    >>> def loss_fn(model, x):
+    ...     return model(x).square(), {"frames": 100}
+    >>> model = torch.nn.Linear(2, 1)
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+    ...     good = guard.step(torch.ones(2), loss_fn)
+    ...     bad = guard.step(torch.full([2], math.nan), loss_fn)
+    >>> good.applied, good.info
+    (True, {'frames': 100})
+    >>> bad.applied, f"loss[{bad.info}]"
     (False, 'loss[over 0.00 frames. ]')
     """
 
