@@ -8,7 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from .lr.backoff import next_base_lr
+from .lr.backoff import advised_base_lr, next_base_lr
+from .lr.collapse import GROWN, collapsed_at_once
 
 _TUNED_SECONDS = 4 * 1000  # icefall's default rate: four GPUs at max_duration 1000
 
@@ -21,16 +22,22 @@ _MODEL_KEY = re.compile(
 class StabilityError(RuntimeError):
     """Base of the errors that end a run.
 
-    >>> issubclass(StabilityError, RuntimeError)
-    True
+    >>> try:
+    ...     raise_grad_scale_is_too_small_error(2e-6)
+    ... except StabilityError as error:  # or RuntimeError, which icefall raises
+    ...     print(str(error).splitlines()[0])
+    grad_scale is too small, exiting: 2e-06
     """
 
 
 class GradScaleTooSmallError(StabilityError):
     """The fp16 gradient scale has collapsed.
 
-    >>> GradScaleTooSmallError("grad_scale is too small", grad_scale=1e-6).grad_scale
-    1e-06
+    >>> try:
+    ...     raise_grad_scale_is_too_small_error(2e-6)
+    ... except GradScaleTooSmallError as error:
+    ...     print(error.grad_scale)
+    2e-06
     """
 
     def __init__(self, message: str, grad_scale: float | None = None) -> None:
@@ -44,8 +51,17 @@ class TrainingAborted(StabilityError):
     Attributes:
       last_good_checkpoint: The path to go on from, if there is one.
 
-    >>> TrainingAborted("Training stopped", "exp/epoch-3.pt").last_good_checkpoint
-    'exp/epoch-3.pt'
+    >>> import tempfile, torch
+    >>> from icefall_stability import Guard
+    >>> model = torch.nn.Linear(2, 1)
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+    ...     try:
+    ...         for _ in range(100):
+    ...             _ = guard.step(torch.ones(2), lambda model, x: model(x) * float("nan"))
+    ...     except TrainingAborted as stop:
+    ...         print(stop.last_good_checkpoint, stop)
+    /...-0.pt Training stopped at step ...The learning rate is not the cause...
     """
 
     def __init__(self, message: str, last_good_checkpoint: str | None = None) -> None:
@@ -64,38 +80,45 @@ class InputError(ValueError):
 
 
 def raise_grad_scale_is_too_small_error(
-    cur_grad_scale: float, *, params: Mapping[str, Any] | None = None
+    cur_grad_scale: float,
+    *,
+    params: Mapping[str, Any] | None = None,
+    norm_growth: float | None = None,
 ) -> NoReturn:
     """Raise :class:`GradScaleTooSmallError` with advice, as ``icefall.err`` does.
+
+    A model that is running away needs a lower ``base_lr``. A healthy one that has outgrown fp16
+    needs more range, and the same rate. The message says which it is, or how to find out.
 
     Args:
       cur_grad_scale: The scaler's current scale.
       params: The recipe's ``params``. With them the advice is specific to this run.
+      norm_growth: The median gradient norm over its recent lowest, which tells the two kinds
+        apart. ``check_grad_scale`` measures it when it is given the optimizer.
 
     >>> params = {"base_lr": 0.045, "world_size": 1, "max_duration": 300}
     >>> raise_grad_scale_is_too_small_error(2e-6, params=params)
     Traceback (most recent call last):
     icefall_stability.err.GradScaleTooSmallError: grad_scale is too small, exiting: 2e-06
     ...--base-lr 0.04 (now 0.045)...
+
+    A fine-tuning that collapses in its first steps is told otherwise:
+
+    >>> params = {"base_lr": 0.0045, "batch_idx_train": 100}
+    >>> raise_grad_scale_is_too_small_error(2e-6, params=params)
+    Traceback (most recent call last):
+    icefall_stability.err.GradScaleTooSmallError: ...the rate is not the cause...--use-fp16 0...
     """
     known = as_mapping(params)
     lines = [
         f"grad_scale is too small, exiting: {cur_grad_scale}",
         "",
-        "Gradients keep overflowing in fp16, which usually means that the model has diverged.",
-        "The decay often starts long before this error, so go on from an early checkpoint;",
-        "`icefall-stability doctor <exp-dir>` finds the last good one.",
+        *_collapse_advice(known, norm_growth),
         "",
-        "What to try:",
-        *_rate_advice(known),
-        *_batch_advice(known),
-        "  - A lower rate learns more slowly: raise --num-epochs to make up for it.",
-        "",
-        "If the rate is not the cause:",
+        "Other causes:",
         "  - Bad cuts (NaN features, more tokens than frames, wrong transcripts):",
         "    run `icefall-stability check-data --read-data` on the training manifest.",
         "  - Batches of very short cuts, or a manifest that is not shuffled.",
-        "  - Activations beyond the range of fp16: train in bf16 or fp32.",
         "",
         "When you ask for help, paste this:",
         *describe_run(known),
@@ -137,17 +160,78 @@ def _positive(value: Any) -> bool:
     return isinstance(value, (int, float)) and 0 < value < float("inf")
 
 
+def _collapse_advice(params: Mapping[str, Any], growth: float | None) -> list[str]:
+    lower = [
+        *_rate_advice(params),
+        *_batch_advice(params),
+        "  - A lower rate learns more slowly: raise --num-epochs to make up for it.",
+        "  - The decay starts long before this error, so go on from an early checkpoint.",
+    ]
+    if params.get("use_bf16"):
+        return ["bf16 has the range of fp32, so the model has most likely run away.", *lower]
+    key, steps = rate_key(params), params.get("batch_idx_train", 0)
+    if key and _positive(steps) and collapsed_at_once(steps, key, params[key]):
+        k2 = "is" if sys.modules.get("k2") else "is NOT"
+        return [
+            f"It collapsed within {steps} steps at a {key} of only {params[key]:g}, so the rate is"
+            " not the cause.",
+            "Look at the precision:",
+            f"  - k2 {k2} imported here. Without it, Zipformer's Swoosh activations overflow in"
+            " fp16.",
+            "  - Check that the features match those that the pretrained model was trained on.",
+            *_range_advice(params),
+        ]
+    if growth is None:
+        return [
+            "fp16 keeps overflowing. That has two causes, which need opposite remedies.",
+            "`icefall-stability doctor <exp-dir>` tells them apart, and finds the last good"
+            " checkpoint.",
+            "",
+            'If the loss and the "grad-norm quartiles" in the log had been rising, the model ran'
+            " away:",
+            *lower,
+            "",
+            "If both were flat or falling, a healthy model has outgrown fp16. Keep the rate:",
+            *_range_advice(params),
+        ]
+    check = "`icefall-stability doctor <exp-dir>` checks that, and finds the last good checkpoint."
+    if growth >= GROWN:
+        return [
+            f"The median gradient norm has grown {growth:,.1f}-fold. If the loss has risen too, the"
+            " model",
+            "is running away, and bf16 or fp32 would only hide that.",
+            check,
+            *lower,
+        ]
+    return [
+        "The median gradient norm has not grown. If the loss has not risen either, the model is",
+        "healthy and has outgrown the range of fp16, which a lower rate does not cure.",
+        check,
+        *_range_advice(params),
+    ]
+
+
+def _range_advice(params: Mapping[str, Any]) -> list[str]:
+    in_bf16 = ", or in bf16 with --use-fp16 0 --use-bf16 1" if "use_bf16" in params else ""
+    return [
+        f"  - Go on in fp32 with --use-fp16 0{in_bf16}.",
+        "  - Or add the guard (`icefall-stability patch`), which changes the precision by itself.",
+    ]
+
+
 def _rate_advice(params: Mapping[str, Any]) -> list[str]:
     key = rate_key(params)
     if key is None:
-        return ["  - Lower base_lr by 0.005 a try (0.045, then 0.04, ...), down to 0.02."]
+        return [
+            "  - Lower base_lr by 0.005 a try (0.045, then 0.04, ...) down to 0.02, then halve it."
+        ]
     rate, flag = params[key], "--" + key.replace("_", "-")
-    rung = next_base_lr(rate)
-    if rung is not None:
-        return [f"  - Restart with {flag} {rung:g} (now {rate:g}); keep lowering down to 0.02."]
+    restart = f"  - Restart with {flag} {advised_base_lr(rate):g} (now {rate:g})"
+    if next_base_lr(rate):
+        return [f"{restart}; keep lowering down to 0.02, then halve it."]
     return [
-        f"  - {key} is {rate:g}, already at or under 0.02, the lowest that icefall advises for",
-        "    ScaledAdam. Look at the other causes first; with another optimizer, halve it.",
+        f"{restart}. It is already at or under 0.02,",
+        "    where icefall's steps of 0.005 end, so it is halved.",
     ]
 
 

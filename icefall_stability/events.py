@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 INCIDENTS_VERSION = 1
 STATUS_VERSION = 1
+FAILURE_VERSION = 1
 
 Shape = Mapping[str, int]
 """A batch's ``size``, the ``frames`` of its longest cut, and those of its ``shortest``."""

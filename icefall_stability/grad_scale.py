@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Callable
 
 from .err import raise_grad_scale_is_too_small_error
+from .lr.collapse import NORM_READINGS, norm_growth
 
 WARN_BELOW = 0.01
 COLLAPSED_BELOW = 1.0e-05
@@ -20,6 +22,7 @@ _GROWTH = {
 }
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_norms: weakref.WeakKeyDictionary[Any, deque[float]] = weakref.WeakKeyDictionary()
 
 
 def check_grad_scale(
@@ -30,6 +33,7 @@ def check_grad_scale(
     save_bad_model: Callable[..., None] | None = None,
     growth: str = "eager",
     on_first_warning: Callable[[], None] | None = None,
+    optimizer: Any = None,
 ) -> float:
     """Warn about a small gradient scale, raise on a collapsed one, and regrow it.
 
@@ -47,13 +51,27 @@ def check_grad_scale(
         under 32 every 400. ``"standard"`` (most newer recipes): the last two of those.
         ``"cautious"`` (pruned_transducer_stateless7): under 1 every 100, under 8 every 400.
       on_first_warning: Called after that first save, say to register inf-check hooks.
+      optimizer: With ScaledAdam, the error tells from its gradient norms whether the model has run
+        away or has only outgrown fp16. That costs no further read of the device.
 
     Returns:
       The scale as it was found, before any growth; 1.0 without a scaler.
 
-    >>> import torch
-    >>> check_grad_scale(torch.cuda.amp.GradScaler(enabled=False), batch_idx=100)
-    1.0
+    >>> import torch, unittest.mock
+    >>> with unittest.mock.patch("torch.cuda.is_available"):  # or torch turns the scaler off
+    ...     scaler = torch.cuda.amp.GradScaler(init_scale=0.5)
+    ...     collapsed = torch.cuda.amp.GradScaler(init_scale=2e-6)
+    >>> check_grad_scale(scaler, batch_idx=100), scaler.get_scale()  # a low scale is doubled
+    (0.5, 1.0)
+    >>> def save_bad_model(suffix=""):
+    ...     saved.append(f"bad-model{suffix}.pt")
+    >>> saved, params = [], {"base_lr": 0.045}
+    >>> check_grad_scale(collapsed, 101, params=params, save_bad_model=save_bad_model)
+    Traceback (most recent call last):
+    icefall_stability.err.GradScaleTooSmallError: grad_scale is too small, exiting: 2e-06
+    ...--base-lr 0.04 (now 0.045)...
+    >>> saved
+    ['bad-model-first-warning.pt', 'bad-model.pt']
     """
     if growth not in _GROWTH:
         raise ValueError(f"growth is {growth!r}; choose one of {', '.join(_GROWTH)}.")
@@ -64,6 +82,7 @@ def check_grad_scale(
     if batch_idx % interval:
         return scale
 
+    norms = _recent_norms(optimizer)
     if not scale >= WARN_BELOW:
         if scaler not in _warned:
             _warned.add(scaler)
@@ -73,7 +92,7 @@ def check_grad_scale(
         logging.warning(f"Grad scale is small: {scale}")
     if not scale >= COLLAPSED_BELOW:
         _save(save_bad_model)
-        raise_grad_scale_is_too_small_error(scale, params=params)
+        raise_grad_scale_is_too_small_error(scale, params=params, norm_growth=norm_growth(norms))
     if any(batch_idx % period == 0 and scale < limit for period, limit in doublings):
         set_scale(scaler, scale * 2.0)
     return scale
@@ -85,6 +104,18 @@ def set_scale(scaler: Any, scale: float) -> None:
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
     else:
         scaler.update(scale)
+
+
+def _recent_norms(optimizer: Any) -> list[float]:
+    """ScaledAdam's clipping thresholds: a fixed multiple of its median norm, kept on the host."""
+    states = getattr(optimizer, "state", {}).values()
+    now = max((state.get("model_norm_threshold", 0.0) for state in states), default=0.0)
+    if not now:
+        return []
+    norms = _norms.setdefault(optimizer, deque(maxlen=NORM_READINGS))
+    if not norms or norms[-1] != now:
+        norms.append(now)
+    return list(norms)
 
 
 def _save(save_bad_model: Callable[..., None] | None, **suffix: str) -> None:

@@ -41,6 +41,31 @@ def test_the_error_is_specific_to_the_run():
     assert "initial_lr: 0.003" in message({"initial_lr": 0.003})
 
 
+@pytest.mark.parametrize("rate, lower", [(0.045, 0.04), (0.02, 0.01), (0.0045, 0.00225)])
+def test_the_helpers_agree_on_the_next_rate(rate, lower):
+    optimizer = ScaledAdam(torch.nn.Linear(1, 1).parameters(), lr=rate)
+    assert back_off_base_lr(rate, optimizer) == lower
+    assert f"--base-lr {lower} (now {rate})" in message({"base_lr": rate, "batch_idx_train": 9000})
+    assert next_base_lr(rate) == (lower if rate > 0.02 else None)
+
+
+@pytest.mark.parametrize(
+    "params, blames_the_rate",
+    [
+        ({"base_lr": 0.0045, "batch_idx_train": 100}, False),
+        ({"base_lr": 0.045, "batch_idx_train": 100}, True),
+        ({"initial_lr": 0.003, "batch_idx_train": 100}, True),
+        ({"initial_lr": 0.0001, "batch_idx_train": 100}, False),
+    ],
+)
+def test_a_collapse_at_once_at_a_tiny_rate_points_to_precision(params, blames_the_rate):
+    text = message(params)
+    assert ("-lr " in text, "k2" in text) == (blames_the_rate, not blames_the_rate)
+    assert "--use-fp16 0" in text and "--use-bf16" not in text
+    assert "--use-bf16 1" in message({**params, "use_bf16": False})
+    assert "--use-fp16" not in message({**params, "use_bf16": True})
+
+
 @pytest.mark.parametrize("params", [None, {}, {"base_lr": None, "max_duration": "auto"}])
 def test_the_error_works_with_anything_missing(params):
     assert "by 0.005" in message(params)
@@ -84,6 +109,29 @@ def test_warns_saves_once_and_raises(scaler, caplog):
     with pytest.raises(GradScaleTooSmallError, match="--base-lr 0.03 "):
         check(3, params={"base_lr": 0.035})
     assert saved == ["-first-warning", ""]
+
+
+@pytest.mark.parametrize(
+    "medians, flags",
+    [
+        ([900, 300, 100, 110, 105], {"--use-fp16"}),
+        ([900, 300, 100, 250, 700], {"--base-lr"}),
+        ([900, 40, *range(150, 175)], {"--use-fp16"}),  # it rose long ago, as healthy runs do
+        ([900, 300], {"--use-fp16", "--base-lr"}),
+    ],
+)
+def test_the_error_tells_the_kinds_apart_by_the_gradient_norm(scaler, medians, flags):
+    live, weight = scaler(1.0), torch.ones(1, requires_grad=True)
+    optimizer = ScaledAdam([weight], lr=0.045)
+    check = partial(check_grad_scale, live, params={"base_lr": 0.045}, optimizer=optimizer)
+    for median in medians:
+        optimizer.state[weight]["model_norm_threshold"] = 2.0 * median
+        for batch_idx in range(1, 25):
+            check(batch_idx)
+    live.update(1e-6)
+    with pytest.raises(GradScaleTooSmallError) as caught:
+        check(1)
+    assert {flag for flag in ("--use-fp16", "--base-lr") if flag in str(caught.value)} == flags
 
 
 def test_a_failed_save_does_not_hide_the_error(scaler, tmp_path):

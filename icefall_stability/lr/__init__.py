@@ -1,1 +1,1 @@
-"""Learning rates: backing ``base_lr`` off, and warm-up and annealing schedules."""
+"""Learning rates: when ``base_lr`` is to blame, backing it off, and schedules."""

@@ -16,12 +16,19 @@ _SCHEDULER_RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "eta_min")
 
 
 def next_base_lr(base_lr: float) -> float | None:
-    """The next rate on icefall's ladder, or None at its floor of 0.02.
+    """The next ``base_lr`` that icefall advises for ScaledAdam, or None where its advice ends.
 
-    A rate above the ladder halves until it reaches the top rung, 0.05.
+    That advice, the "ladder", is for training from scratch: 0.005 lower each time, down to 0.02.
+    A rate above it halves until it reaches the top rung, 0.05.
 
-    >>> [next_base_lr(lr) for lr in (0.045, 0.025, 0.022, 0.02, 0.08)]
-    [0.04, 0.02, 0.02, None, 0.05]
+    >>> [next_base_lr(lr) for lr in (0.045, 0.025, 0.022, 0.08)]
+    [0.04, 0.02, 0.02, 0.05]
+
+    None does not mean that no lower rate can help. At 0.02 or under, as in fine-tuning,
+    :func:`back_off_base_lr` halves the rate, and the grad-scale error and the doctor advise that.
+
+    >>> next_base_lr(0.02), next_base_lr(0.0045)
+    (None, None)
     """
     _check_rate(base_lr)
     if base_lr <= LADDER_FLOOR + _ROUNDING:
@@ -29,6 +36,15 @@ def next_base_lr(base_lr: float) -> float | None:
     if base_lr > LADDER_TOP + _LADDER_STEP + _ROUNDING:
         return max(base_lr / 2, LADDER_TOP)
     return max(round(base_lr - _LADDER_STEP, 9), LADDER_FLOOR)
+
+
+def advised_base_lr(base_lr: float) -> float:
+    """The rate to restart with: the next rung, or half where the ladder has ended.
+
+    >>> [advised_base_lr(lr) for lr in (0.045, 0.02, 0.0045)]
+    [0.04, 0.01, 0.00225]
+    """
+    return next_base_lr(base_lr) or base_lr / 2
 
 
 def is_scaled_adam(optimizer: Any) -> bool:
@@ -55,19 +71,28 @@ def back_off_base_lr(
 ) -> float:
     """Lower the rate of a live run, so that the scheduler's next step keeps it lower.
 
+    ScaledAdam above 0.02 and up to 0.05 takes icefall's step of 0.005, as :func:`next_base_lr`
+    gives it. Any other rate or optimizer is halved. Use it when the model is running away; it
+    does not help a healthy model that has outgrown fp16.
+
     Args:
       base_lr: The rate in force.
       optimizer: Its groups keep their ratios.
       scheduler: Eden, one of torch's schedulers, or None.
-      factor: The fall off the ladder. ScaledAdam above 0.02 and up to 0.05 falls by 0.005.
+      factor: What the rate is multiplied by where icefall's step does not apply.
 
     Returns:
       The new ``base_lr``.
 
     >>> import torch
-    >>> optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), lr=0.01)
-    >>> back_off_base_lr(0.01, optimizer), optimizer.param_groups[0]["lr"]
-    (0.005, 0.005)
+    >>> optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), lr=0.0045)
+    >>> scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    >>> back_off_base_lr(0.0045, optimizer, scheduler)
+    0.00225
+    >>> optimizer.step()
+    >>> scheduler.step()  # this would have undone a change to the optimizer alone
+    >>> optimizer.param_groups[0]["lr"]
+    0.00225
     """
     _check_rate(base_lr)
     if not 0 < factor < 1:

@@ -78,7 +78,7 @@ def test_collapse_is_called_3000_steps_before_icefall_warns(doctor, shared_data)
 def test_a_checkpoint_from_after_the_onset_is_not_offered(doctor, shared_data):
     report = doctor(read(shared_data, "grad-scale-collapse"))
     assert report["last_good_checkpoint"] is None
-    assert report["flags"][:2] == ["--base-lr", "0.04"]
+    assert (report["collapse"], report["flags"][:2]) == ("runaway", ["--base-lr", "0.04"])
 
 
 @pytest.mark.parametrize("name", ["healthy-transducer", "finetune-plateau"])

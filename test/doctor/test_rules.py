@@ -156,6 +156,7 @@ def test_only_flags_that_the_parameters_show(doctor):
     [
         ("WARNING:root:Failed import k2\n", 0.02, "--use-fp16"),
         ("", 1e-4, "--use-fp16"),
+        ("", 0.0045, "--use-fp16"),
         ("", 0.045, "--base-lr"),
     ],
 )

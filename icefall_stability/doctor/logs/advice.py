@@ -3,53 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import replace
 
 from ...err import rate_key
-from ...lr.backoff import next_base_lr
+from ...lr.backoff import advised_base_lr
 from .checkpoints import Checkpoint
-from .crashes import CHECK_DATA
-from .findings import Finding
+from .collapse import RATE_IS_INNOCENT, Collapse
 from .guard_verdict import Abort
 from .timeline import Timeline, checkpoint_epoch, checkpoint_step
 
 _RATE_TOO_HIGH = {"scale_collapse", "small_scale", "slow_decay", "loss_jump", "diverged", "no_gain"}
-_TOP_OF_THE_LADDER = 0.05  # icefall lowers ScaledAdam's rate from here in steps of 0.005
 _SMALLER_BATCHES = 0.75
 _DENSER_SAVES = 1000  # steps
-# So few steps at so low a rate cannot move the weights far enough to overflow.
-_AT_ONCE_STEPS, _TINY_RATE = 300, 5e-4
-
-
-def explain_collapse(finding: Finding, timeline: Timeline) -> Finding:
-    """A collapse of the scale for which the rate is not to blame gets other advice."""
-    if finding.kind != "scale_collapse":
-        return finding
-    innocent = _rate_is_innocent(timeline)
-    if warning := timeline.last.without_k2:
-        advice = (
-            "k2 could not be imported, and without it Zipformer's Swoosh activations overflow in"
-            " fp16. Install k2, or train in fp32."
-        )
-        advice += "" if innocent else f" {finding.advice}"
-        return replace(finding, advice=advice, evidence=(warning, *finding.evidence))
-    if not innocent:
-        return finding
-    advice = (
-        "It collapsed at once, at a tiny rate, so the rate is not the cause. Check that k2 is"
-        " installed and that the features match the pretrained model, or train in fp32."
-        f" {CHECK_DATA}."
-    )
-    return replace(finding, advice=advice)
-
-
-def _rate_is_innocent(timeline: Timeline) -> bool:
-    params, points = timeline.last.params, timeline.points
-    if points and points[-1].step - points[0].step > _AT_ONCE_STEPS:
-        return False
-    key = rate_key(params)
-    rate = params[key] if key else max((point.lr or 1.0 for point in points), default=1.0)
-    return bool(timeline.last.without_k2) or rate <= _TINY_RATE
 
 
 def resume_settings(checkpoint: Checkpoint) -> dict[str, float]:
@@ -61,7 +25,11 @@ def resume_settings(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 def changed_settings(
-    timeline: Timeline, kinds: set[str], abort: Abort | None, unsaved_onset: int
+    timeline: Timeline,
+    kinds: set[str],
+    abort: Abort | None,
+    collapse: Collapse | None,
+    unsaved_onset: int,
 ) -> dict[str, float]:
     """What to change against these kinds of trouble.
 
@@ -72,12 +40,11 @@ def changed_settings(
     key = rate_key(params)
     if abort:
         settings = {key or "base_lr": abort.rate} if abort.rate else {}
-    elif "scale_collapse" in kinds and _rate_is_innocent(timeline):
+    elif collapse in RATE_IS_INNOCENT:
         settings["use_fp16"] = 0
     elif key and kinds & _RATE_TOO_HIGH:
         in_force = [e.value["base_lr"] for e in timeline.incidents if e.value.get("base_lr")]
-        rate = min([params[key], *in_force])
-        settings[key] = (next_base_lr(rate) if rate <= _TOP_OF_THE_LADDER else None) or rate / 2
+        settings[key] = advised_base_lr(min([params[key], *in_force]))
     if "out_of_memory" in kinds and params.get("max_duration"):
         settings["max_duration"] = max(1, int(params["max_duration"] * _SMALLER_BATCHES))
     if 2 * _DENSER_SAVES <= unsaved_onset < params.get("save_every_n", 0):

@@ -1,4 +1,4 @@
-"""The run's numbers as one SVG figure. It holds no text from the log."""
+"""The run's numbers as SVG figures. They hold no text from the log or the records."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from .failures import FP16_LIMIT, Failure
 from .timeline import Timeline
 
 Curve = Sequence[tuple[int, float]]
@@ -23,12 +24,15 @@ _OPENING = 0.2  # of the run: the steep descent and the warm-up, which must not 
 _LOG_AXIS_RATIO = 20
 # Tones that can be read on light and on dark paper.
 _GREY, _BLUE, _RED = "#7a8590", "#2f81d7", "#e0443b"
+_MODULE_TONES = (_BLUE, "#d08a10", "#14a08c", "#9a6be8", "#d6559e")
 _STYLES: dict[str, dict[str, Any]] = {
     "one batch": {"color": _BLUE, "alpha": 0.3, "linewidth": 0.8},
     "validation": {"color": "#14a08c", "marker": "o", "markersize": 3},
     "restart": {"color": _GREY, "linestyle": "--"},
     "onset": {"color": _RED, "linestyle": "--"},
     "rollback": {"color": "#9a6be8"},
+    "rate_cut": {"color": "#9a6be8", "linestyle": ":"},
+    "precision_change": {"color": "#d6559e", "linestyle": ":"},
     "quarantine": {"color": "#d08a10", "ymax": 0.12, "linewidth": 2.5},
 }
 _THEME: Any = {
@@ -77,10 +81,53 @@ def draw(timeline: Timeline, marks: Sequence[Mark]) -> dict[str, str]:
         handles, labels = rows[0, 0].get_legend_handles_labels()
         keys = dict(zip(labels, handles))
         figure.legend(keys.values(), keys, ncol=len(keys) or 1, frameon=False, borderaxespad=0)
-        svg = io.StringIO()
-        no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
-    return {"title": ", ".join(charts), "svg": "<svg" + svg.getvalue().partition("<svg")[2]}
+        return {"title": ", ".join(charts), "svg": _svg(figure)}
+
+
+def draw_headroom(failure: Failure) -> dict[str, Any]:
+    """The ``svg`` of the modules that came nearest to fp16's limit, and their ``tones`` by name."""
+    curves = {
+        module: [(step, value) for step, value in samples if value > 0]
+        for module, samples in failure.activations.items()
+    }
+    peaks = {
+        module: max((value for _, value in curve if value < _LARGEST), default=0.0)
+        for module, curve in curves.items()
+        if curve
+    }
+    if not peaks:
+        return {}
+    # An overflow spreads to all later modules, so it is no reason to show one.
+    named = [growth.module for growth in failure.grew[:2] if growth.module in peaks]
+    shown = dict.fromkeys([*named, *sorted(peaks, key=peaks.__getitem__, reverse=True)])
+    tones = dict(zip(shown, _MODULE_TONES))
+    with matplotlib.rc_context({**_THEME, "svg.hashsalt": str(failure.folder)}):
+        figure = Figure(figsize=(10, 2.4), layout="constrained")
+        axes = figure.subplots()
+        axes.set_title("Headroom: each module's largest output")
+        axes.set_yscale("log")
+        axes.axhline(FP16_LIMIT, color=_RED, label=f"fp16's limit, {FP16_LIMIT:,.0f}")
+        axes.axvline(failure.step, color=_GREY, linestyle="--", label="the recorded step")
+        for module, tone in tones.items():
+            if finite := [p for p in curves[module] if 1 / _LARGEST < p[1] < _LARGEST]:
+                axes.plot(*zip(*_extremes(finite)), color=tone, marker=".", markersize=4)
+        if steps := sorted({s for curve in curves.values() for s, v in curve if v == math.inf}):
+            axes.plot(steps, [FP16_LIMIT] * len(steps), "x", color=_RED, label="NaN or inf")
+        _count_steps(axes)
+        figure.legend(ncol=3, frameon=False, borderaxespad=0)
+        return {"svg": _svg(figure), "tones": tones}
+
+
+def _svg(figure: Figure) -> str:
+    svg = io.StringIO()
+    no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
+    return "<svg" + svg.getvalue().partition("<svg")[2]
+
+
+def _count_steps(axes: Any) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def _plot(axes: Any, curves: dict[str, list[tuple[int, float]]], marks: Sequence[Mark]) -> None:
@@ -93,9 +140,8 @@ def _plot(axes: Any, curves: dict[str, list[tuple[int, float]]], marks: Sequence
         steps, top = [step for step, _ in _extremes(bad)], axes.get_xaxis_transform()
         axes.plot(steps, [0.96] * len(steps), "x", color=_RED, transform=top, label="NaN or inf")
     for mark in marks:
-        axes.axvline(mark.step, label=mark.kind, **_STYLES[mark.kind])
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.axvline(mark.step, label=mark.kind.replace("_", " "), **_STYLES[mark.kind])
+    _count_steps(axes)
     if points := sorted(point for curve in finite.values() for point in curve):
         values = [value for _, value in points]
         later = values[int(_OPENING * len(values)) :]

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from .findings import FAILED, NOTE, Finding
-from .series import LogLine
+from .series import LogLine, RankLog
 
 CHECK_DATA = "Run `icefall-stability check-data --read-data` on the training manifest"
 LOWER_THE_RATE = (
@@ -73,6 +73,14 @@ CAUSES = {
         " bucket that does not fill a batch: for a small corpus use fewer buckets or smaller"
         " batches, or StableBucketingSampler.",
     ),
+    "dead_device": Cause(
+        r"Stability guard: dead_device",
+        "A device stopped working in mid-step: an index was out of range in a kernel, or the GPU"
+        " or its driver is faulty.",
+        "Start the same command again. If it fails on the same cuts, check that their tokens fit"
+        " the vocabulary; if not, look for Xid errors in dmesg and try another GPU. The rate is"
+        " not the cause.",
+    ),
     "cuda_fault": Cause(
         r"CUDA (?:driver )?error:|cuda runtime error|cudaError[A-Z]|illegal memory access"
         r"|device-side assert|uncorrectable (?:ECC|NVLink)|CU(?:BLAS|DNN|FFT)_\w*(?:FAILED|ERROR)"
@@ -87,6 +95,12 @@ CAUSES = {
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed",
         "A file could not be written: the disk is probably full.",
         "Free some space, and keep fewer checkpoints. The newest checkpoint may be cut short.",
+    ),
+    "hang": Cause(
+        r"Stability guard: hang",
+        "The run hung: the guard saw no step for a long time, and none has been logged since.",
+        "The stacks that the guard saved under stability/ show where each rank was waiting. Look"
+        " for one that is not in a collective, and for slow storage.",
     ),
     "killed": Cause(
         r"(?:with|by|received) signal:? (?:SIGKILL|Killed|9\b)|Signal 9 \(SIGKILL\)|exitcode\s*: -9"
@@ -128,6 +142,10 @@ CAUSES = {
     ),
 }
 VAGUE = ("exception", "crash")
+ENDING_INCIDENTS = ("dead_device", "hang")
+"""The guard's incidents that are the end of a run, unless training follows."""
+_OF_PREEMPTION = ("terminated", "interrupted", "killed", "lost_rank", "hang", "crash")
+"""What a scheduler and a launcher print around a run that was told to stop."""
 
 _PATTERNS = {kind: re.compile(cause.pattern) for kind, cause in CAUSES.items()}
 _ANY_HINT = re.compile(
@@ -152,14 +170,20 @@ def crash_kind(text: str, frame: str = "") -> str | None:
     return kind
 
 
+def crash_of(launch: RankLog) -> Finding | None:
+    """How a start ended, unless it ended well or by a pre-emption that the guard saw to."""
+    excused = _OF_PREEMPTION if launch.preempted else ()
+    return crash_finding({kind: at for kind, at in launch.errors.items() if kind not in excused})
+
+
 def crash_finding(errors: dict[str, LogLine]) -> Finding | None:
     """The most telling of a start's errors."""
     kind = next((kind for kind in CAUSES if kind in errors), None)
     if kind is None:
         return None
-    if kind == "lost_rank" and (error := errors.get("exception")):
+    if kind in ("lost_rank", "hang") and (error := errors.get("exception")):
         lost = errors[kind]
         if error.file != lost.file or error.number < lost.number:
-            kind = "exception"  # which is why that rank was lost
+            kind = "exception"  # which is why the others waited
     severity = NOTE if kind == "interrupted" else FAILED
     return Finding(kind, severity, CAUSES[kind].message, CAUSES[kind].advice, (errors[kind],))

@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .advice import as_flags, changed_settings, explain_collapse, resume_settings
+from .advice import as_flags, changed_settings, resume_settings
 from .checkpoints import Checkpoint, find_bad_checkpoints, last_good, list_checkpoints
-from .crashes import VAGUE, crash_finding
+from .collapse import Collapse, explain_collapse, kind_of_collapse
+from .crashes import VAGUE, crash_finding, crash_of
 from .decay import find_decay
 from .empty_epochs import empty_epochs, find_empty_epochs
+from .failures import find_in_failures
 from .findings import DEGRADING, FAILED, NOTE, SEVERITIES, WARNING, Finding
 from .grad_scale import find_small_scale
 from .guard_verdict import read_abort
@@ -35,6 +37,7 @@ class Diagnosis:
     onset: BatchLine | None
     checkpoint: Checkpoint | None
     flags: list[str]
+    collapse: Collapse | None
 
     @property
     def in_trouble(self) -> bool:
@@ -46,6 +49,8 @@ class Diagnosis:
             "version": JSON_VERSION,
             "status": self.status,
             "finished": timeline.last.finished or bool(timeline.last.verdict),
+            "preempted": bool(timeline.last.preempted),
+            "collapse": self.collapse and self.collapse.value,
             "onset": _place(self.onset),
             "last_batch": _place(timeline.points[-1] if timeline.points else None),
             "last_good_checkpoint": self.checkpoint and self.checkpoint.path,
@@ -63,6 +68,7 @@ class Diagnosis:
                 }
                 for finding in self.findings
             ],
+            "failures": [failure.as_json() for failure in self.run.failures],
         }
 
 
@@ -75,6 +81,9 @@ def _place(point: BatchLine | None) -> dict[str, Any] | None:
 def diagnose(run: Run) -> Diagnosis:
     timeline = run.timeline
     findings = _findings(timeline)
+    if collapse := kind_of_collapse(timeline, findings):
+        findings = [explain_collapse(finding, collapse, timeline) for finding in findings]
+    findings += find_in_failures(run.failures, run.damaged_records)
     onsets = [f.onset for f in findings if f.onset and f.severity in (FAILED, DEGRADING)]
     onset = min(onsets, key=lambda point: point.step, default=None)
 
@@ -82,7 +91,7 @@ def diagnose(run: Run) -> Diagnosis:
     checkpoints = list_checkpoints(timeline, run.checkpoints)
     checkpoints = [c for c in checkpoints if file_name(c.path) not in empty]
     findings += find_bad_checkpoints(checkpoints)
-    if not (run.checkpoints or timeline.incidents) and (late := find_late_nan(timeline.last)):
+    if not (run.checkpoints or timeline.guarded) and (late := find_late_nan(timeline.last)):
         findings.append(late)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     status = _status(timeline, findings)
@@ -103,11 +112,11 @@ def diagnose(run: Run) -> Diagnosis:
         kinds = {f.kind for f in findings if f.severity in (FAILED, DEGRADING)}
         unsaved_onset = onset.step if onset and not checkpoint else 0
         settings = resume_settings(checkpoint) if checkpoint else {}
-        settings.update(changed_settings(timeline, kinds, abort, unsaved_onset))
+        settings.update(changed_settings(timeline, kinds, abort, collapse, unsaved_onset))
     elif status == "unknown":
         message = "There are too few batch lines to judge by. The run may still be starting."
         findings.append(Finding("too_little", NOTE, message))
-    return Diagnosis(run, status, findings, onset, checkpoint, as_flags(settings, known))
+    return Diagnosis(run, status, findings, onset, checkpoint, as_flags(settings, known), collapse)
 
 
 def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
@@ -118,7 +127,7 @@ def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
 
 def _model_findings(timeline: Timeline) -> list[Finding]:
     now, last = timeline.since_rollback, timeline.last
-    dead = find_non_finite(now, guarded=bool(timeline.incidents or last.verdict))
+    dead = find_non_finite(now, guarded=timeline.guarded)
     trends = list(filter(None, (find_small_scale(now), dead, find_decay(now))))
     if last.verdict:  # the audit has ruled these out; whether the model has learnt, it cannot say
         trends = [replace(finding, severity=WARNING) for finding in trends]
@@ -131,7 +140,7 @@ def _model_findings(timeline: Timeline) -> list[Finding]:
 
 def _findings(timeline: Timeline) -> list[Finding]:
     now = timeline.since_rollback
-    crash, model = crash_finding(timeline.last.errors), _model_findings(timeline)
+    crash, model = crash_of(timeline.last), _model_findings(timeline)
     gravest = next((f for f in model if f.severity == FAILED), None)
     if crash and gravest and crash.kind in (gravest.kind, "crash"):
         crash = None  # the same thing, said with less
@@ -141,7 +150,6 @@ def _findings(timeline: Timeline) -> list[Finding]:
         findings = [crash, *model] if crash else model
     if any(f.kind == "scale_collapse" and f.severity == FAILED for f in findings):
         findings = [f for f in findings if f.kind not in ("small_scale", "scale_dip")]
-        findings = [explain_collapse(finding, timeline) for finding in findings]
 
     if not any(f.severity in (FAILED, DEGRADING) for f in model):
         findings += find_in_validation(now)
@@ -153,7 +161,12 @@ def _findings(timeline: Timeline) -> list[Finding]:
         findings.append(
             Finding("verdict", NOTE, "The guard passed the final weights.", "", (verdict,))
         )
-    if caught := crash_finding(timeline.last.survived):
+    if preempted := timeline.last.preempted:
+        message = "The run was pre-empted, and stopped in good order."
+        advice = "Start the same command again to go on."
+        findings.append(Finding("preempted", NOTE, message, advice, (preempted,)))
+    survived = {kind: line for kind, line in timeline.last.survived.items() if kind != "hang"}
+    if caught := crash_finding(survived):
         message = "An error was logged, but training went on or had already finished."
         findings.append(Finding("survived_error", NOTE, message, "", caught.evidence))
     return findings

@@ -36,6 +36,8 @@ def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | No
     line = LogLine(str(status_file), 1, str(status.get("verdict")))
     if status.get("state") == "finished":
         launch.verdict = launch.verdict or line
+    elif status.get("state") == "preempted":
+        launch.preempted = launch.preempted or line
     elif status.get("state") == "stopped" and not abort:  # whose time is surer than a file's
         launch.errors.setdefault("aborted", line)
 

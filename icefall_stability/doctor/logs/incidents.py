@@ -27,6 +27,7 @@ _OTHERS = {
     "precision_change": "change of precision",
     "retry": "fault that passed on a retry",
     "suspect": "audit that raised suspicion",
+    "preempted": "pre-emption",
     "make_up": "epoch lengthened to make up lost steps",
     "snapshot_failed": "failed snapshot",
     "bad_validation_cut": "bad dev cut",
@@ -94,6 +95,24 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
         yield Finding(
             "device", WARNING, message, "If it recurs, use another GPU or host.", (event.line,)
         )
+    if "hang" not in timeline.last.errors:
+        for event in by_kind["hang"][-1:]:
+            message = f"The guard saw the run stand still {count(len(by_kind['hang']), 'time')}."
+            advice = "The stacks that it saved under stability/ show where each rank was waiting."
+            yield Finding("hang", WARNING, message, advice, (event.line,))
+    if "dead_device" not in timeline.last.errors:
+        for event in by_kind["dead_device"][-1:]:
+            message = "A device stopped working in mid-step, which ended that start."
+            advice = "If it recurs, use another GPU or host."
+            yield Finding("dead_device", WARNING, message, advice, (event.line,))
+    for event in by_kind["fatal_batch"][-1:]:
+        message = "The guard found a batch on which the process had died."
+        yield Finding("fatal_batch", WARNING, message, f"{CHECK_DATA}.", (event.line,))
+    if would := by_kind["would"]:
+        message = f"The guard only watched. It would have acted {count(len(would), 'time')}."
+        advice = "Turn `watch_only` off to let it."
+        evidence = tuple(dict.fromkeys([would[0].line, would[-1].line]))
+        yield Finding("would", WARNING, message, advice, evidence)
     for event in by_kind["resume"][-1:]:
         yield Finding("resume", NOTE, f"At a restart: {event.value['message']}")
 

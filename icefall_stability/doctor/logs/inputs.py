@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...err import InputError
 from .checkpoints import checkpoint_files
+from .failures import Failure, read_failures
 from .guard_verdict import add_verdict
 from .incidents import add_incidents, read_incidents
 from .log_reader import LogReader
@@ -24,13 +25,15 @@ class Run(NamedTuple):
     logs: list[str]
     checkpoints: list[Path]
     thinned: bool
+    failures: list[Failure]
+    damaged_records: list[Path]
 
 
 def read_run(paths: Sequence[str]) -> Run:
     """Read paths that all belong to one run."""
     logs: list[str] = []
     checkpoints: list[Path] = []
-    incidents, status = [], None
+    incidents, status, failures, damaged = [], None, [], []
     for path in dict.fromkeys(paths):
         if path == "-" and sys.stdin.isatty():
             raise InputError("standard input is a terminal: pipe a log in, or name one.")
@@ -42,6 +45,9 @@ def read_run(paths: Sequence[str]) -> Run:
                 incidents += read_incidents(record)
             if (file := folder / "stability" / "status.json").is_file():
                 status = file
+            records, unreadable = read_failures(folder)
+            failures += records
+            damaged += unreadable
         elif path.endswith(".pt"):
             raise InputError(f"{path} is a checkpoint: name the exp dir that holds it.")
         else:
@@ -50,7 +56,7 @@ def read_run(paths: Sequence[str]) -> Run:
     reader = LogReader()
     for log in logs:
         reader.read(log)
-    if not (reader.recognised or checkpoints or incidents or status):
+    if not (reader.recognised or checkpoints or incidents or status or failures):
         raise InputError(
             f"found no icefall training log in {', '.join(paths)}. Name an exp dir, one of its"
             " log/log-train-* files, or a capture of the console; logs of decoding do not count."
@@ -58,7 +64,7 @@ def read_run(paths: Sequence[str]) -> Run:
     timeline = build_timeline(reader.starts or [RankLog()])
     add_incidents(timeline, incidents)
     add_verdict(timeline.last, incidents, status)
-    return Run(timeline, logs, checkpoints, reader.thinned)
+    return Run(timeline, logs, checkpoints, reader.thinned, failures, damaged)
 
 
 def _logs_in(folder: Path) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...events import Aborted, Finished
 from . import messages
-from .crashes import crash_kind
+from .crashes import ENDING_INCIDENTS, crash_kind
 from .records import Record, log_lines, split_records
 from .series import BatchLine, LogLine, RankLog, Reading
 
@@ -96,11 +96,16 @@ class LogReader:
                 self._went_on(start)
         elif incident := messages.parse_incident(message):
             self._add(start, start.incidents, incident, line)
+            head = line._replace(text=record.lines[0][:_QUOTED])
             if incident["kind"] == Finished.kind:
-                start.verdict = line._replace(text=record.lines[0][:_QUOTED])
+                start.verdict = head
             elif incident["kind"] == Aborted.kind:
                 incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
-                start.errors.setdefault("aborted", line._replace(text=record.lines[0][:_QUOTED]))
+                start.errors.setdefault("aborted", head)
+            elif incident["kind"] in ENDING_INCIDENTS:
+                self._note_error(start, incident["kind"], head)
+            elif incident["kind"] == "preempted":
+                start.preempted = head
         elif found := _SAVE.match(message):
             self._add(start, start.saves, found[1], line)
         elif not start.points and (found := _LOAD.match(message)):
@@ -183,7 +188,7 @@ class LogReader:
         self._trained = True
         self._kept += 1
         self._add(start, start.norms, batch.norm, line)
-        start.nan_activations = start.verdict = None
+        start.nan_activations = start.verdict = start.preempted = None
         self._went_on(start)
 
     def _thin(self) -> None:

@@ -8,7 +8,7 @@ from statistics import median
 
 from ...err import rate_key
 from ..terminal import count
-from .crashes import crash_finding
+from .crashes import crash_of
 from .findings import FAILED, NOTE, WARNING, Finding
 from .series import BatchLine
 from .timeline import Resume, Timeline
@@ -30,7 +30,7 @@ def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
                     found[finding.kind] = finding
     yield from found.values()
 
-    crashes = [crash_finding(launch.errors) for launch in timeline.launches[:-1]]
+    crashes = [crash_of(launch) for launch in timeline.launches[:-1]]
     failures = [crash for crash in crashes if crash and crash.severity == FAILED]
     if failures:
         kinds = ", ".join(dict.fromkeys(crash.kind for crash in failures))

@@ -106,6 +106,8 @@ class RankLog(Series):
     finished: bool = False
     verdict: LogLine | None = None
     """The guard's word that the final weights are sound, if no training followed."""
+    preempted: LogLine | None = None
+    """The guard's word that it was told to stop and did, if no training followed."""
     interval: int = 50
     """Batches between two lines."""
     global_batch: float | None = None

@@ -43,6 +43,8 @@ def facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
         parts.append('logged "Done!"')
     elif timeline.last.verdict:
         parts.append("finished by the guard")
+    elif timeline.last.preempted:
+        parts.append("pre-empted")
     elif diagnosis.status != "failed" and not timeline.last.errors and diagnosis.run.logs:
         parts.append('no "Done!": the log cannot tell whether it is running or was killed')
     if diagnosis.run.thinned:

@@ -44,6 +44,12 @@ class Timeline(Series):
         return next((launch for launch in reversed(self.launches) if launch.points), RankLog())
 
     @property
+    def guarded(self) -> bool:
+        """Whether a guard is known to have acted; one that only watches leaves a stock run."""
+        kinds = {event.value["kind"] for event in self.last_trained.incidents or self.incidents}
+        return bool(kinds or self.last.verdict) and "would" not in kinds
+
+    @property
     def since_rollback(self) -> Series:
         """What tells of the model as it is now: the lines since the guard last went back."""
         rollbacks = [e for e in self.incidents if e.value["kind"] == "rollback"]
@@ -109,6 +115,7 @@ def _merge(ranks: list[RankLog]) -> RankLog:
         for kind, line in other.errors.items():
             (lead.survived if outlived else lead.errors).setdefault(kind, line)
         lead.verdict = lead.verdict or other.verdict
+        lead.preempted = lead.preempted or other.preempted
         lead.without_k2 = lead.without_k2 or other.without_k2
         lead.params = {**other.params, **lead.params}
         lead.small_scales = lead.small_scales or other.small_scales
