@@ -36,7 +36,7 @@ class RankGroup:
         self.rank: int = dist.get_rank(group) if active else 0
         self.world_size: int = dist.get_world_size(group) if active else 1
         self.process_group = group
-        self._device = device
+        self._device = device or torch.device("cpu")
         self._source = dist.get_global_rank(group, 0) if active and group is not None else 0
 
     def gather(self, value: T) -> list[T]:
@@ -98,23 +98,23 @@ class RankGroup:
         return table.tolist()
 
     def _on_device(self) -> Any:
-        cuda = self._device is not None and self._device.type == "cuda"
-        return torch.cuda.device(self._device) if cuda else contextlib.nullcontext()
+        select = getattr(getattr(torch, self._device.type, None), "device", None)
+        return select(self._device) if select else contextlib.nullcontext()
 
 
-def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of tensors of one type and device, each of about ``BUCKET_BYTES``."""
+def buckets(tensors: Sequence[Tensor], first_bytes: int = BUCKET_BYTES) -> Iterator[list[Tensor]]:
+    """Runs of tensors of one type and device, after the first of about ``BUCKET_BYTES``."""
     kinds: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     for alike in kinds.values():
-        bucket, size = [], 0
+        bucket, room = [], first_bytes
         for tensor in alike:
             bucket.append(tensor)
-            size += tensor.numel() * tensor.element_size()
-            if size >= BUCKET_BYTES:
+            room -= tensor.numel() * tensor.element_size()
+            if room <= 0:
                 yield bucket
-                bucket, size = [], 0
+                bucket, room = [], BUCKET_BYTES
         if bucket:
             yield bucket
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..distributed import RankGroup
 from ..err import StabilityError
+from ..events import CutFault
 from .local.audit import Auditor
 from .local.batch import CutBatch
 from .local.diagnose import diagnose, works_again
@@ -56,7 +57,8 @@ class Agreement:
         forward.begin(known, state.precision)
         rows, bad_input = forward.screen(batch, self._admit(batch, loss_fn, state, mine))
         mine.bad_data += bad_input
-        own = forward.run(batch, rows, loss_fn, backward=True)
+        own = forward.run(batch, rows, loss_fn, backward=True, first_try=True)
+        forward.gradients.reducer.send_rest()
         has_news = bool(mine.bad_data or mine.validation or forward.too_big[len(known) :])
         has_news = has_news or bool(mine.working or mine.still_bad or mine.load_errors)
         shape = batch.shape()
@@ -72,6 +74,8 @@ class Agreement:
                 own = diagnose(
                     forward, batch, loss_fn, own, flaw, mine, self._auditor.last_good_batch
                 )
+                # An error that a retry does not have may have come of the loan.
+                forward.lender.copies |= mine.passing_fault is CutFault.ERROR
             mine.clean, mine.shape = len(own.rows), shape
             mine.too_big = forward.too_big[len(known) :]
             reports = self._ranks.gather(mine)
@@ -83,7 +87,8 @@ class Agreement:
         loss = sum(r.loss for r in table)
         summed = sum(r.loss * r.cuts for r in table) if forward.mean else loss
         squares = [r.norm**2 for r in table if r.cuts]
-        norm = math.sqrt(sum(squares) / max(len(squares), 1)) / (first.scale or 1.0)
+        norm = math.sqrt(sum(squares) / max(len(squares), 1))
+        forward.gradients.last_scale = first.scale
         scales = (first.scale, first.scale * forward.gradients.scale_back_off)
         return own, Gradient(
             *(step, int(cuts), frames, loss, summed / frames, norm, *scales, reports),
@@ -98,6 +103,7 @@ class Agreement:
     def end_of_data(self) -> None:
         """Meet the other ranks at an epoch's end, or at the step that they are still taking."""
         if self._ranks.world_size > 1:
+            self._forward.gradients.reducer.end_of_data()
             self._exchange(Pass([]), CutBatch(None), 0, 1)
 
     def _admit(self, batch: CutBatch, loss_fn: LossFn, state: State, mine: RankReport) -> list[int]:
@@ -126,13 +132,16 @@ class Agreement:
         known: list[float] = [own.error is not None, len(own.rows), frames, *more]
         known += [0] * (len(_Row._field_defaults) - len(known))
         parameters = self._forward.gradients.parameters if self._ranks.world_size > 1 else ()
-        known += [p.grad is not None for p in parameters]
+        reducer = self._forward.gradients.reducer
+        known += [not reducer.intact, *(p.grad is not None for p in parameters)]
         rows, width = self._ranks.exchange(self._forward.measure(own), known), len(_Row._fields)
         table = [_Row(*row[:width]) for row in rows]
+        stale, *used = (any(flags) for flags in zip(*(row[width:] for row in rows)))
+        reducer.agree(not stale)
         early = [rank for rank, row in enumerate(table) if row.ended]
         if 0 < len(early) < len(table):
             raise StabilityError(
                 f"Rank(s) {early} ran out of batches while the others went on. Every rank needs "
                 "the same number: use StableBucketingSampler, and call guard.step on every batch."
             )
-        return table, [any(flags) for flags in zip(*(row[width:] for row in rows))]
+        return table, used

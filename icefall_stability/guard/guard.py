@@ -13,7 +13,6 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from ..checkpoint.io import unwrap
 from ..distributed import RankGroup
 from ..err import InputError, TrainingAborted
 from ..events import BadDevCuts, CutFault, Event, LoadFailed
@@ -46,7 +45,7 @@ from .policy.state import Setup
 from .quarantine import FILENAME, QuarantineFile
 from .script import Script
 from .step import NoInfo, Step, outcome
-from .supported import check_model, check_optimizer
+from .supported import check_model, check_optimizer, unwrapped
 
 
 class Guard:
@@ -98,15 +97,15 @@ class Guard:
         select_rows: SelectRows | None = None,
         listeners: Iterable[Callable[[Event], None]] = (),
     ) -> None:
-        bare = unwrap(model)
+        bare, compiled, group = unwrapped(model)
         check_optimizer(optimizer, config)
         device = optimizer.param_groups[0]["params"][0].device
-        ranks = self._ranks = RankGroup(device, None if model is bare else model.process_group)
+        ranks = self._ranks = RankGroup(device, group)
         check_model(bare, ranks.world_size)
         script = self._script = Script(params)
         schedule = self._schedule = Schedule(optimizer, scheduler, config.step_scheduler)
         optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
-        forward = self._forward = Forward(bare, optimization, amp_dtype, config)
+        forward = self._forward = Forward(bare, optimization, amp_dtype, config, compiled)
         auditor = self._auditor = Auditor(forward)
         snapshots = self._snapshots = Snapshots(Path(exp_dir))
         trials = self._trials = Trials(ranks, forward, auditor, optimization, snapshots)
@@ -242,9 +241,10 @@ class Guard:
         if optimization.refresh():  # a module was added
             self._forward.buffers = BuffersAndRng(self._forward.model, optimization.device)
             gone = True
+        is_full = optimization.held + 1 >= self._setup.config.accumulate
+        optimization.begin_step(is_full if update is None else update)
         own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
         saves = self._script.is_due("save_every_n", step)
-        is_full = optimization.held + 1 >= self._setup.config.accumulate
         done = self._settle(
             gradient._replace(
                 held=optimization.held,

@@ -1,4 +1,4 @@
-"""Refuse the optimizers and models that the guard cannot look after."""
+"""Take a model out of its wrappers, and refuse what the guard cannot look after."""
 
 from __future__ import annotations
 
@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..err import InputError
 from .config import GuardConfig
+
+
+def unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None, Any]:
+    """The module inside DistributedDataParallel; that module compiled, if ``torch.compile`` was
+    around the wrapper; and the wrapper's process group."""
+    inner = getattr(model, "_orig_mod", model)
+    if not isinstance(inner, DistributedDataParallel):
+        return model, None, None
+    compiled = None if inner is model else type(model)(inner.module, model.dynamo_ctx)
+    return inner.module, compiled, inner.process_group
 
 
 def check_optimizer(optimizer: Any, config: GuardConfig) -> None:
@@ -37,6 +48,8 @@ def check_model(model: nn.Module, world_size: int) -> None:
         kinds = {cls.__name__ for cls in type(module).__mro__}
         if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
             fix = "Use DistributedDataParallel, or check_grad_scale without the guard"
+        elif "DistributedDataParallel" in kinds and world_size > 1:
+            fix = "Wrap the whole model in it, not a part"
         elif world_size > 1 and "SyncBatchNorm" in kinds:
             fix = "Use plain BatchNorm, or check_grad_scale without the guard"
         else:

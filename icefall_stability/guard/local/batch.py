@@ -198,10 +198,15 @@ def _pick(value: Any, at: Sequence[int], count: int) -> Any:
     return _copy(value)
 
 
-def _copy(value: Any) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """New dicts, lists and tuples, with ``change(tensor)`` for each tensor."""
     kind = type(value)
     if kind is dict:
-        return {key: _copy(item) for key, item in value.items()}
+        return {key: map_tensors(item, change) for key, item in value.items()}
     if kind is list or kind is tuple:
-        return kind([_copy(item) for item in value])
-    return value.clone() if isinstance(value, Tensor) else value
+        return kind([map_tensors(item, change) for item in value])
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _copy(value: Any) -> Any:
+    return map_tensors(value, torch.clone)

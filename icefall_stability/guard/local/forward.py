@@ -20,26 +20,47 @@ from ..policy.state import Precision
 from ..policy.thresholds import LIMITS
 from ..step import add_info
 from .batch import CutBatch
+from .loan import Lender
 from .precision import has_bf16, running_in
 from .screen import Screen
-from .tensors import BuffersAndRng, first_non_finite, norms, total_norm
+from .tensors import BuffersAndRng, backend, first_non_finite, total_norm
 
 LossFn = Callable[[nn.Module, Any], Any]
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can'?t allocate memory|cannot allocate memory|not enough memory|bad_alloc"
-    r"|_ALLOC_FAILED|ALLOCATION_FAILED|CUFFT_INTERNAL_ERROR|CUDNN_STATUS_NOT_SUPPORTED"
-    r"|unable to find a valid cuDNN algorithm|unable to find an engine|cudaErrorMemoryAllocation"
-    r"|failed to allocate|posix_memalign|could not create a primitive$",
+    r"|_ALLOC_FAILED|ALLOCATION_FAILED|cudaErrorMemoryAllocation|OUT_OF_(DEVICE|HOST)_MEMORY"
+    r"|failed to allocate|posix_memalign",
     re.IGNORECASE,
 )
+_PERHAPS_TOO_BIG = re.compile(
+    r"CUDNN_STATUS_NOT_SUPPORTED|unable to find a valid cuDNN algorithm|unable to find an engine"
+    r"|CUFFT_INTERNAL_ERROR|could not create a primitive$",
+    re.IGNORECASE,
+)
+"""These are said of a workspace that did not fit, but also of a shape or a type that the library
+does not take. They count as a lack of memory only if smaller pieces work."""
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether this is a failed allocation, in any of torch's, cuDNN's or k2's wordings."""
+    """Whether this is a failed allocation, in any of torch's, cuDNN's or k2's clear wordings."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, (RuntimeError, OSError)) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class Sender(Protocol):
+    """What a step needs of whoever sends the gradients to the other ranks."""
+
+    intact: bool
+
+    def sending(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def send_rest(self) -> None: ...
+
+    def agree(self, intact_on_all: bool) -> None: ...
+
+    def end_of_data(self) -> None: ...
 
 
 class Gradients(Protocol):
@@ -49,6 +70,12 @@ class Gradients(Protocol):
     parameters: list[Tensor]
     scaling: bool
     scale_back_off: float
+    last_scale: float | None
+
+    @property
+    def reducer(self) -> Sender: ...
+
+    def norms(self, scale: Tensor) -> Tensor: ...
 
     def scaled(self, value: Tensor) -> Tensor: ...
 
@@ -74,8 +101,11 @@ class Forward:
         gradients: Gradients,
         amp_dtype: torch.dtype | None,
         config: GuardConfig,
+        compiled: nn.Module | None = None,
     ) -> None:
         self.model = model
+        self._called = model if compiled is None else compiled
+        self.lender = Lender()
         self.gradients = gradients
         self.device = gradients.device
         self.amp_dtype = None if amp_dtype == torch.float32 else amp_dtype
@@ -109,36 +139,51 @@ class Forward:
         backward: bool,
         autocast: bool = True,
         fp32: bool = False,
+        first_try: bool = False,
     ) -> Pass:
         """The loss of these rows, with its gradient left in ``.grad``. Errors are returned.
 
         Args:
           autocast: Whether to apply ``amp_dtype``.
           fp32: Also override an autocast that is inside ``loss_fn``.
+          first_try: This is the pass of a healthy step. The batch is lent, not copied, and the
+            gradient is sent to the other ranks as it comes.
         """
         # Only a training pass in the run's own precision says what will fit next time.
         too_big = self.too_big if backward and not fp32 else list(self.too_big)
-        pieces = _split(batch, rows, too_big) if rows else []
+        pieces, known = _split(batch, rows, too_big) if rows else [], len(too_big)
         while True:
             result = Pass(rows)
             for piece in pieces:
                 try:
-                    with self._precision(autocast, fp32):
-                        out = loss_fn(self.model, batch.take(piece))
-                    self._add(out, len(piece), result, backward)
+                    with contextlib.ExitStack() as stack:
+                        if first_try and len(piece) == len(batch):
+                            part = stack.enter_context(self.lender.lending(batch.batch))
+                        else:
+                            part = batch.take(piece)
+                        with self._precision(autocast, fp32):
+                            out = loss_fn(self._called, part)
+                        if first_try and piece is pieces[-1]:
+                            stack.enter_context(self.gradients.reducer.sending())
+                        self._add(out, len(piece), result, backward)
                 except Exception as error:
                     # The traceback's frames hold the activations.
                     traceback.clear_frames(error.__traceback__)
                     result = Pass(rows, error=error)
                     break
                 finally:
-                    out = None
-            if not is_out_of_memory(result.error):
+                    out = part = None
+            surely = is_out_of_memory(result.error)
+            perhaps = isinstance(result.error, RuntimeError) and not surely
+            if not (surely or (perhaps and _PERHAPS_TOO_BIG.search(str(result.error)))):
                 return result
             self.undo(backward)
             gc.collect()
-            torch.cuda.empty_cache()
+            if hasattr(backend(self.device), "empty_cache"):
+                backend(self.device).empty_cache()
             if len(piece) == 1:
+                if not surely:
+                    del too_big[known:]
                 return result
             too_big.append(_size(batch, piece))
             pieces = [part for old in pieces for part in _split(batch, old, too_big)]
@@ -150,17 +195,17 @@ class Forward:
         self.buffers.restore()
 
     def measure(self, result: Pass, backward: bool = True) -> Tensor:
-        """On the device and not yet read: the loss, the scaled gradient norm, the buffers' norm,
+        """On the device and not yet read: the loss, the unscaled gradient norm, the buffers' norm,
         the scale, and the norm of the first gradient."""
-        parameters = self.gradients.parameters if backward else []
-        each = norms([grad for p in parameters if (grad := p.grad) is not None], self.device)
+        scale = self.gradients.scaled(self._one)
+        each = self.gradients.norms(scale) if backward else self._zero[None]
         buffers = [t for _, t in self.buffers.watched()]
         return torch.stack(
             [
                 self._zero if result.loss is None else result.loss,
                 torch.linalg.vector_norm(each),
                 total_norm(buffers, self.device) if buffers else self._zero,
-                self.gradients.scaled(self._one),
+                scale,
                 each[0],
             ]
         )

@@ -9,6 +9,8 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from .tensors import backend
+
 _FIRST_GPU_WITH_BF16 = 8
 """Compute capability: Ampere. Older ones emulate it, slowly."""
 
@@ -16,7 +18,7 @@ _FIRST_GPU_WITH_BF16 = 8
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= _FIRST_GPU_WITH_BF16
-    return device.type == "cpu"
+    return device.type == "cpu" or getattr(backend(device), "is_bf16_supported", bool)()
 
 
 def enclosing(name: str) -> list[str]:

@@ -15,6 +15,11 @@ from torch import Tensor, nn
 from ...checkpoint.metadata import may_be_infinite
 
 
+def backend(device: torch.device) -> Any:
+    """``torch.cuda``, ``torch.xpu``, ``torch.mps`` and so on. Each has only some functions."""
+    return getattr(torch, device.type, None)
+
+
 def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The 2-norm of each tensor, left on the device; a single zero if there is none."""
     if not tensors:
@@ -44,6 +49,7 @@ class BuffersAndRng:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
+        self._has_generator = hasattr(backend(device), "get_rng_state")
         self._slots = [
             (module._buffers, key, f"{prefix}.{key}".lstrip("."))
             for prefix, module in model.named_modules()
@@ -74,8 +80,8 @@ class BuffersAndRng:
         live = (owner[key] for owner, key, _ in self._slots)
         self._saved = [(t, None if t is None else t.clone()) for t in live]
         self._random = (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        if self._device.type == "cuda":
-            self._cuda_random = torch.cuda.get_rng_state(self._device)
+        if self._has_generator:
+            self._device_random = backend(self._device).get_rng_state(self._device)
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
@@ -89,8 +95,8 @@ class BuffersAndRng:
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
         torch.set_rng_state(self._random[2])
-        if self._device.type == "cuda":
-            torch.cuda.set_rng_state(self._cuda_random, self._device)
+        if self._has_generator:
+            backend(self._device).set_rng_state(self._device_random, self._device)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,124 @@
+"""Give ``loss_fn`` the batch's own memory, and copy a tensor only when it is about to be changed.
+
+A copy of every batch would unpin it and keep a GPU waiting. torch's own copy-on-write storage
+takes neither pinned memory nor the shared memory that a DataLoader's workers send.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batch import map_tensors
+
+_MAY_WRITE = re.compile(
+    r".*[^_]_(\..*)?|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)__"
+    r"|__(set|setitem|array|dlpack|reduce_ex|deepcopy)__|numpy|.*storage"
+)
+"""torch's names for what changes its first argument, or lets that memory out of torch's sight."""
+
+
+class Lender:
+    """TorchScript and native code write unseen. So the first batch is lent against a spare copy,
+    and a ``loss_fn`` that is caught at it gets copies from then on."""
+
+    def __init__(self) -> None:
+        self.copies = False
+        self._is_first = True
+
+    @contextlib.contextmanager
+    def lending(self, batch: Any) -> Iterator[Any]:
+        """Yields the batch in containers of its own. Changes to that leave ``batch`` as it is."""
+        loans: list[_Loan] = []
+
+        def lend(tensor: Tensor) -> Tensor:
+            plain = type(tensor) is Tensor and tensor.layout == torch.strided
+            plain = plain and not (tensor.requires_grad or tensor.is_inference())
+            if self.copies or not (plain and tensor.numel() and tensor.is_contiguous()):
+                return tensor.clone()
+            loans.append(_Loan(tensor, with_spare=self._is_first))
+            return loans[-1].cover(tensor.detach())
+
+        try:
+            yield map_tensors(batch, lend)
+        finally:
+            self._is_first = False
+            for loan in loans:
+                self.copies |= loan.end()
+
+
+class _Loan:
+    """One tensor, and all the views that have been taken of it."""
+
+    def __init__(self, tensor: Tensor, with_spare: bool) -> None:
+        self._tensor, self._version = tensor, tensor._version
+        self._spare = tensor.clone() if with_spare else None
+        start = tensor.data_ptr()
+        self._memory = range(start, start + tensor.numel() * tensor.element_size())
+        self._views: list[Tensor] = []
+
+    def is_in(self, value: Any) -> bool:
+        plain = type(value) is Tensor and value.layout == torch.strided
+        return plain and value.device == self._tensor.device and value.data_ptr() in self._memory
+
+    def cover(self, view: Any) -> Tensor:
+        view.loan, view.__class__ = self, Lent
+        self._views.append(view)
+        return view
+
+    def move_to_a_copy(self) -> None:
+        views, copy = self._uncover(), self._tensor.clone().view(-1)
+        for view in views:
+            offset = (view.data_ptr() - self._memory.start) // view.element_size()
+            view.data = copy.view(view.dtype).as_strided(view.shape, view.stride(), offset)
+
+    def end(self) -> bool:
+        """Returns whether the tensor was written to unseen."""
+        changed = bool(self._uncover()) and self._tensor._version != self._version
+        if self._spare is not None:
+            if changed := not torch.equal(self._tensor, self._spare):
+                self._tensor.copy_(self._spare)
+        elif changed:
+            logging.warning(
+                "Stability guard: compiled or native code has changed this batch in place, so a "
+                "retry or an audit of it sees that change. Later batches are copied first."
+            )
+        return changed
+
+    def _uncover(self) -> list[Tensor]:
+        views, self._views = self._views, []
+        for view in views:
+            view.__class__ = Tensor
+            del vars(view)["loan"]
+        return views
+
+
+class Lent(Tensor):
+    """A view of a batch's tensor, for one pass. What is computed from it is a plain tensor."""
+
+    loan: _Loan
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        writes = kwargs.get("inplace") or _MAY_WRITE.fullmatch(getattr(func, "__name__", ""))
+        for loan in _loans([args[:1] or [*kwargs.values()] if writes else (), kwargs.get("out")]):
+            loan.move_to_a_copy()
+        result = Tensor.__torch_function__(func, (), args, kwargs)
+        for loan in _loans([args, *kwargs.values()]):
+            for value in result if isinstance(result, (list, tuple)) else [result]:
+                if loan.is_in(value):
+                    loan.cover(value)
+        return result
+
+
+def _loans(value: Any) -> set[_Loan]:
+    if isinstance(value, (list, tuple)):
+        return set().union(*map(_loans, value))
+    return {value.loan} if type(value) is Lent else set()
