@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .err import raise_grad_scale_is_too_small_error as raise_grad_scale_is_too_small_error
     from .files import atomic_write as atomic_write
     from .files import read_text as read_text
+    from .files import sole_writer as sole_writer
     from .grad_scale import check_grad_scale as check_grad_scale
     from .guard.config import GuardConfig as GuardConfig
     from .guard.guard import Guard as Guard
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from .lr.schedule import WarmupAnneal as WarmupAnneal
     from .sampling import BatchShuffleSampler as BatchShuffleSampler
     from .sampling import StableBucketingSampler as StableBucketingSampler
+    from .script_helpers import forwarding_signals as forwarding_signals
     from .script_helpers import guarded_scan as guarded_scan
     from .script_helpers import reduce_metrics as reduce_metrics
 
@@ -55,6 +57,7 @@ _HOMES = {
     "average_checkpoints": ".checkpoint.io",
     "back_off_base_lr": ".lr.backoff",
     "check_grad_scale": ".grad_scale",
+    "forwarding_signals": ".script_helpers",
     "guarded_scan": ".script_helpers",
     "load_latest_checkpoint": ".checkpoint.io",
     "next_base_lr": ".lr.backoff",
@@ -63,6 +66,7 @@ _HOMES = {
     "read_text": ".files",
     "reduce_metrics": ".script_helpers",
     "save_checkpoint": ".checkpoint.io",
+    "sole_writer": ".files",
 }
 
 __all__ = list(_HOMES)

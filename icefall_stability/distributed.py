@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import socket
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, TypeVar
 
@@ -38,6 +39,10 @@ class RankGroup:
         self.process_group = group
         self._device = device or torch.device("cpu")
         self._source = dist.get_global_rank(group, 0) if active and group is not None else 0
+
+    def whereabouts(self) -> str:
+        """This rank, with its host and device. This alone is no collective."""
+        return f"rank {self.rank} (host {socket.gethostname()}, device {self._device})"
 
     def gather(self, value: T) -> list[T]:
         """Every rank's object, in rank order."""

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 INCIDENTS_VERSION = 1
 STATUS_VERSION = 1
+HANG_VERSION = 1
 FAILURE_VERSION = 1
 
 Shape = Mapping[str, int]
@@ -49,6 +50,22 @@ class Cause(str, Enum):
     IDLE = "idle"
 
 
+class Phase(str, Enum):
+    """What a rank is busy with."""
+
+    LOADING = "loading"
+    STEP = "step"
+    VALIDATION = "validation"
+    SCRIPT = "script"
+
+
+PHASES = {
+    Phase.LOADING: "loading a batch",
+    Phase.STEP: "the training step (forward, backward or update)",
+    Phase.VALIDATION: "validation",
+    Phase.SCRIPT: "the script's own code between steps, such as saving",
+}
+
 CAUSES = {
     Cause.WEIGHTS: "The weights are not finite",
     Cause.SCALE: "grad_scale is too small (under 1e-05): gradients keep overflowing",
@@ -76,6 +93,10 @@ class Event:
     """The attributes that are stored. These names are part of the format."""
     level: ClassVar[int] = logging.WARNING
     """A warning is an incident. The others go to the log alone."""
+    is_urgent: ClassVar[bool] = False
+    """The process may end right after it."""
+    is_one_ranks: ClassVar[bool] = False
+    """The rank that sees it cannot tell the others."""
 
     step: int
 
@@ -380,8 +401,14 @@ class Running(Event):
 
 
 @dataclass(frozen=True)
+class Heartbeat(Running):
+    """For the status file and the curves alone."""
+
+
+@dataclass(frozen=True)
 class Finished(Event):
     kind, keys, level = "verdict", "rollbacks lost owed base_lr checkpoint", logging.INFO
+    is_urgent = True
     ratio: float | None
     ignores_audio: bool
     quarantined: str
@@ -416,6 +443,7 @@ class Finished(Event):
 @dataclass(frozen=True)
 class Aborted(Event):
     kind, keys = "abort", "cause module last_good_checkpoint advice next_base_lr"
+    is_urgent = True
     cause: Cause
     module: str | None
     last_good_checkpoint: str | None
@@ -427,6 +455,105 @@ class Aborted(Event):
 
     def __str__(self) -> str:
         return self.report
+
+
+@dataclass(frozen=True)
+class Signalled(Event):
+    kind, keys, level = "signal", "signal rank", logging.INFO
+    signal: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} got {self.signal}. The run is saved, and then it exits."
+
+
+@dataclass(frozen=True)
+class Preempted(Event):
+    kind, keys, is_urgent = "preempted", "signal checkpoint", True
+    signal: str
+    checkpoint: str | None
+    command: str
+
+    def __str__(self) -> str:
+        saved = f"Saved {self.checkpoint}" if self.checkpoint else "No new checkpoint was saved"
+        return f"Training was stopped by {self.signal}. {saved}\nTo go on: {self.command}"
+
+
+@dataclass(frozen=True)
+class Hung(_OfCuts):
+    kind, keys = "hang", "rank phase cuts seconds stack"
+    is_urgent = is_one_ranks = True
+    rank: int
+    phase: Phase
+    seconds: float
+    stack: str
+    exits: bool
+    silent: Sequence[int] | None = None
+    """If rank 0 tells of others: the ranks that it has had no word from."""
+
+    def __str__(self) -> str:
+        place = f"for {self.seconds:.0f} s in {PHASES[self.phase]}"
+        if self.silent is None:
+            cuts = f", on {name_cuts(self.cut_ids)}" if self.cut_ids else ""
+            what = f"Rank {self.rank} has stalled {place}{cuts}. Its stack is"
+        else:
+            late = ", ".join(f"rank {rank}" for rank in self.silent)
+            who = f"No word from {late}; see its own log" if late else "Every rank is waiting"
+            what = f"{who}. Rank 0 has waited {place}, and its stack is"
+        then = "It exits, to be restarted" if self.exits else "exit_on_hang would end the job"
+        return f"{what} in {self.stack}. {then}."
+
+
+@dataclass(frozen=True)
+class DeviceDead(_OfCuts):
+    kind, keys = "dead_device", "cuts where error"
+    is_urgent = is_one_ranks = True
+    where: str
+    error: str
+
+    def __str__(self) -> str:
+        return (
+            f"Every call on the device of {self.where} fails, since {one_line(self.error)}. The "
+            f"batch had {name_cuts(self.cut_ids)}. Only a new process can go on. On CUDA, "
+            "CUDA_LAUNCH_BLOCKING=1 makes the traceback point to the guilty line."
+        )
+
+
+@dataclass(frozen=True)
+class FatalBatch(_OfCuts):
+    kind, keys = "fatal_batch", "cuts rank"
+    rank: int
+
+    def __str__(self) -> str:
+        return (
+            f"The process of rank {self.rank} has died twice at this step, on "
+            f"{name_cuts(self.cut_ids)}. This time the batch is passed over. If you find the "
+            "guilty cut, list it in quarantine.txt."
+        )
+
+
+@dataclass(frozen=True)
+class GoingOn(Event):
+    kind, keys, level = "going_on", "checkpoint", logging.INFO
+    checkpoint: str
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"The run goes on from {self.checkpoint}, in epoch {self.epoch}."
+
+
+@dataclass(frozen=True)
+class ExpDirUsed(Event):
+    kind, level = "used_exp_dir", logging.INFO
+    exp_dir: str
+    why: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and "
+            "will overwrite checkpoints of the same names; stop it now and give another --exp-dir "
+            "to keep them. The earlier run's files under stability/ are kept."
+        )
 
 
 @dataclass(frozen=True)

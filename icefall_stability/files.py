@@ -1,12 +1,14 @@
-"""Reading text and writing atomically, for the whole package."""
+"""Reading text, writing atomically and locking a folder, for the whole package."""
 
 from __future__ import annotations
 
 import bz2
 import contextlib
+import errno
 import glob
 import gzip
 import io
+import logging
 import lzma
 import os
 import shutil
@@ -18,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import filetype
 import webencodings
 
@@ -31,6 +34,11 @@ _BLOCK_BYTES = 1 << 16
 _DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _ABANDONED_AFTER = 3600.0
 """Seconds: a partial file that has not grown for so long was left by a killed process."""
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as some network file systems answer
+
+
+class Unwritable(InputError):
+    """A folder cannot be made, or takes no new file."""
 
 
 class CutOff(InputError):
@@ -133,3 +141,35 @@ def atomic_write(path: str | Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def sole_writer(folder: str | Path, patience: float = 10.0) -> Iterator[None]:
+    """Create ``folder``, and keep out every other process that asks for it in this way.
+
+    The lock ends with the process, however that dies.
+
+    Args:
+      patience: The wait, in seconds, for a process that is just ending.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder, sole_writer(folder):
+    ...     sole_writer(folder, patience=0).__enter__()
+    Traceback (most recent call last):
+    icefall_stability.err.InputError: Another run is still writing to ...
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            path = Path(folder, ".writer.lock")
+            stack.enter_context(filelock.FileLock(path, timeout=patience, thread_local=False))
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is still writing to {folder}. Stop it or wait for it, or give this"
+                " one a folder of its own."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise Unwritable(f"Cannot write to {folder}: {error.strerror}.") from None
+            logging.getLogger(__name__).warning(f"{folder} cannot be locked: run one job in it.")
+        yield

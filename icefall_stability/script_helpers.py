@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
 import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any, Callable
+
+from .guard.config import GuardConfig
+from .guard.job.signals import PREEMPTING, exit_code
 
 _Scan = Callable[..., None]
 
@@ -43,6 +52,8 @@ def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
             from .guard.local.forward import is_out_of_memory
 
             call = inspect.signature(scan).bind(*args, **kwargs)
+            if GuardConfig.from_params(call.arguments.get("params")).watch_only:
+                return scan(*args, **kwargs)
             model, optimizer = call.arguments["model"], call.arguments["optimizer"]
             shared = isinstance(model, DistributedDataParallel)
             if shared and not updates:  # alone, a rank can fail without the others waiting
@@ -96,6 +107,40 @@ def reduce_metrics(metrics: Any, model: Any) -> None:
         metrics.setdefault(key, 0)
     if metrics:
         metrics.reduce(next(model.parameters()).device)
+
+
+@contextlib.contextmanager
+def forwarding_signals() -> Iterator[None]:
+    """Around ``mp.spawn``: pass SIGTERM and SIGUSR1 on to the ranks, and wait while they save.
+
+    Otherwise the parent dies at once, and a scheduler takes that for the end of the job. The
+    parent then exits with the ranks' own status. A handler of yours is left in place.
+
+    >>> import torch.multiprocessing as mp
+    >>> with forwarding_signals():
+    ...     mp.spawn(abs, nprocs=1)  # in place of abs, the script's run
+    """
+    parent = os.getpid()
+
+    def forward(number: int, frame: Any) -> None:
+        ranks = multiprocessing.active_children() if os.getpid() == parent else []
+        if not ranks:
+            signal.signal(number, signal.SIG_DFL)
+        for pid in [rank.pid for rank in ranks if rank.pid] or [os.getpid()]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    with contextlib.ExitStack() as stack:
+        for number in PREEMPTING if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, forward))
+        try:
+            yield
+        except Exception as error:
+            for number in PREEMPTING:
+                if getattr(error, "exit_code", None) in (exit_code(number), -number):
+                    raise SystemExit(exit_code(number)) from None
+            raise
 
 
 class _Undo:

@@ -11,9 +11,16 @@ NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
 
 
 def newest_first(exp_dir: Path) -> list[tuple[int, Path]]:
-    """The numbered checkpoints with their ``save_order``. icefall's go by their time."""
+    """The numbered checkpoints with their ``save_order``.
+
+    icefall's have none, and follow whatever was written before them.
+    """
     files = [path for path in exp_dir.glob("*.pt") if NUMBERED.fullmatch(path.name)]
-    keys = ((read_metadata(p).get("save_order", 0), p.lstat().st_mtime_ns, p) for p in files)
+    keys, highest = [], 0
+    for time, path in sorted((path.lstat().st_mtime_ns, path) for path in files):
+        order = read_metadata(path).get("save_order", highest)
+        keys.append((order, time, path))
+        highest = max(highest, order)
     return [(order, path) for order, _, path in sorted(keys, reverse=True)]
 
 

@@ -221,8 +221,8 @@ def _refuse_non_finite(
             )
 
 
-def _latest(exp_dir: Path) -> dict[str, Any] | None:
-    files = [path for _, path in newest_first(exp_dir)]
+def first_usable(files: Sequence[Path]) -> dict[str, Any]:
+    """Read the first of these that is intact and finite. The result also has ``"filename"``."""
     # A truncated file has lost its place in the order, but must not go unmentioned.
     for path in sorted(files, key=zipfile.is_zipfile):
         try:
@@ -234,9 +234,12 @@ def _latest(exp_dir: Path) -> dict[str, Any] | None:
         check_version(checkpoint.get("stability_checkpoint_version", 1), VERSION, str(path))
         logging.info(f"Loading checkpoint from {path}")
         return {**checkpoint, "filename": str(path)}
-    if files:
-        raise InputError(
-            f"None of the {len(files)} checkpoints in {exp_dir} can be used (see the warnings "
-            "above). Move them away to start afresh."
-        )
-    return None
+    raise InputError(
+        f"None of the {len(files)} checkpoints in {files[0].parent} can be used (see the warnings "
+        "above). Move them away to start afresh."
+    )
+
+
+def _latest(exp_dir: Path) -> dict[str, Any] | None:
+    files = [path for _, path in newest_first(exp_dir)]
+    return first_usable(files) if files else None

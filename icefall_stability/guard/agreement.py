@@ -17,6 +17,12 @@ from .policy.observations import Gradient, RankReport
 from .policy.state import State
 from .policy.steps import too_big
 
+_LEAVES = 2
+
+
+class RankLeaves(BaseException):
+    """A rank that got a signal has come to the agreement in place of its next step."""
+
 
 class _Row(NamedTuple):
     """One rank's numbers. The first five are measured on the device."""
@@ -31,6 +37,7 @@ class _Row(NamedTuple):
     frames: float = 0
     has_news: float = 0
     ended: float = 0
+    """1 at the end of its data, and ``_LEAVES`` after a signal."""
     snapshot_gone: float = 0
     dev_rose: float = 0
     size: float = 0
@@ -100,11 +107,11 @@ class Agreement:
             dev_rose=bool(first.dev_rose),
         )
 
-    def end_of_data(self) -> None:
+    def end_of_data(self, leaves: bool = False) -> None:
         """Meet the other ranks at an epoch's end, or at the step that they are still taking."""
         if self._ranks.world_size > 1:
             self._forward.gradients.reducer.end_of_data()
-            self._exchange(Pass([]), CutBatch(None), 0, 1)
+            self._exchange(Pass([]), CutBatch(None), 0, _LEAVES if leaves else 1)
 
     def _admit(self, batch: CutBatch, loss_fn: LossFn, state: State, mine: RankReport) -> list[int]:
         """The rows that are not in quarantine, and those on probation that work again."""
@@ -138,6 +145,8 @@ class Agreement:
         table = [_Row(*row[:width]) for row in rows]
         stale, *used = (any(flags) for flags in zip(*(row[width:] for row in rows)))
         reducer.agree(not stale)
+        if any(row.ended == _LEAVES for row in table):
+            raise RankLeaves
         early = [rank for rank, row in enumerate(table) if row.ended]
         if 0 < len(early) < len(table):
             raise StabilityError(

@@ -2,9 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import argparse
+import shlex
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
 
-from ..err import InputError
+from ..err import InputError, as_mapping
+
+FLAG_PREFIX = "guard_"
+
+_SWITCH = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n"), False),
+}
+_KINDS: dict[str, tuple[Any, str, str]] = {
+    "bool": (lambda word: _SWITCH[word.lower()], "0|1", "1 or 0"),
+    "int": (int, "N", "a whole number"),
+    "float": (float, "X", "a number"),
+    "str": (str, "TEXT", "text"),
+}
+"""For a setting's type: how a flag's word is read, and what it is called in the help and errors."""
+
+
+def _setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True)
@@ -15,55 +37,81 @@ class GuardConfig:
     10
     """
 
-    loss_reduction: str = "sum"
-    """``"sum"`` or ``"mean"`` over utterances: how the parts of a split batch add up."""
-
-    accumulate: int = 1
-    """Batches whose gradients make one update."""
-
-    clip_norm: float | None = None
-    """Clip the gradient to this norm. ScaledAdam clips by itself and needs none."""
-
-    clip_running: float | None = None
-    """Clip the gradient to this multiple of the median norm of the last 100 updates."""
-
-    spike_ratio: float = 10.0
-    """A spike's least gradient norm, in medians of batches of like duration. It counts tenfold
-    where the gradient is clipped, here or by ScaledAdam. ``inf`` turns the test off."""
-
-    patience: int = 3
-    """Steps in a row: so many non-finite ones are divergence, and no more spikes are skipped."""
-
-    max_bad_share: float = 0.1
-    """Share of the recent cuts that may be bad before the run stops; 1 never stops."""
-
-    max_rollbacks: int = 10
-    """Rollbacks in the whole run, restarts included."""
-
-    back_off: float = 0.5
-    """Factor on the rate where it is the cause; squared for growth or a quick failure."""
-
-    min_base_lr: float | None = None
-    """The lowest rate to try. None: 1/1000 of the first, or icefall's 0.02 for ScaledAdam begun
-    between that and 0.05, unless the model is seen to run away."""
-
-    snapshot_every: int = 50
-    """Updates between snapshots at first. The gap doubles as the run grows, up to 64-fold."""
-
-    max_snapshots: int = 6
-    """Snapshots kept on disk, the best included."""
-
-    make_up: bool = True
-    """Whether ``Guard.batches`` goes on until the steps lost to rollbacks are repaid."""
-
-    max_rollback_steps: int | None = None
-    """Stop rather than go back further than this. None: as far as it takes."""
-
-    change_precision: bool = True
-    """Whether a healthy model that outgrows fp16 goes on in bf16, or partly in fp32."""
-
-    step_scheduler: bool = True
-    """False if your loop steps the scheduler. The guard still restores it and lowers its rate."""
+    loss_reduction: str = _setting(
+        "sum", '"sum" or "mean" over utterances: how the parts of a split batch add up.'
+    )
+    accumulate: int = _setting(1, "Batches whose gradients make one update.")
+    clip_norm: float | None = _setting(
+        None, "Clip the gradient to this norm. ScaledAdam clips by itself and needs none."
+    )
+    clip_running: float | None = _setting(
+        None, "Clip the gradient to this multiple of the median norm of the last 100 updates."
+    )
+    spike_ratio: float = _setting(
+        10.0,
+        "A spike's least gradient norm, in medians of batches of like duration. It counts "
+        "tenfold where the gradient is clipped, here or by ScaledAdam. inf turns the test off.",
+    )
+    patience: int = _setting(
+        3, "Steps in a row: so many non-finite ones are divergence, and no more spikes are skipped."
+    )
+    max_bad_share: float = _setting(
+        0.1, "Share of the recent cuts that may be bad before the run stops; 1 never stops."
+    )
+    max_rollbacks: int = _setting(10, "Rollbacks in the whole run, restarts included.")
+    back_off: float = _setting(
+        0.5, "Factor on the rate where it is the cause; squared for growth or a quick failure."
+    )
+    min_base_lr: float | None = _setting(
+        None,
+        "The lowest rate to try. None: 1/1000 of the first, or icefall's 0.02 for ScaledAdam "
+        "begun between that and 0.05, unless the model is seen to run away.",
+    )
+    snapshot_every: int = _setting(
+        50, "Updates between snapshots at first. The gap doubles as the run grows, up to 64-fold."
+    )
+    max_snapshots: int = _setting(6, "Snapshots kept on disk, the best included.")
+    make_up: bool = _setting(
+        True, "Whether Guard.batches goes on until the steps lost to rollbacks are repaid."
+    )
+    max_rollback_steps: int | None = _setting(
+        None, "Stop rather than go back further than this. None: as far as it takes."
+    )
+    change_precision: bool = _setting(
+        True, "Whether a healthy model that outgrows fp16 goes on in bf16, or partly in fp32."
+    )
+    step_scheduler: bool = _setting(
+        True,
+        "False if your loop steps the scheduler. The guard still restores it and lowers its rate.",
+    )
+    watch_only: bool = _setting(
+        False,
+        "Train exactly as the stock loop does, and only report what the guard would have done.",
+    )
+    auto_resume: bool = _setting(
+        True, "Whether Guard.resume_unfinished goes on with an unfinished run of the same command."
+    )
+    grace_time: float = _setting(
+        60.0,
+        "Seconds to finish the step after SIGTERM or SIGUSR1, and as many to save. 0 leaves the"
+        " signals alone.",
+    )
+    hang_timeout: float | None = _setting(
+        None,
+        "Seconds without progress that make a hang. None fits it to the run; inf turns it off.",
+    )
+    exit_on_hang: bool = _setting(
+        False,
+        "Exit at a hang, so that the launcher can restart the job. Otherwise it is only reported.",
+    )
+    alert_command: str | None = _setting(
+        None,
+        "A command that gets each incident and the verdict as JSON on its standard input. It is"
+        " split as a shell would split it, and run without one.",
+    )
+    replay: str | None = _setting(
+        None, "A folder in stability/failures. Replay its step in fp16, bf16 and fp32, and exit."
+    )
 
     def __post_init__(self) -> None:
         def positive(value: float | None) -> bool:
@@ -86,7 +134,69 @@ class GuardConfig:
             "snapshot_every": whole(self.snapshot_every, 1),
             "max_snapshots": whole(self.max_snapshots, 3),
             "max_rollback_steps": whole(self.max_rollback_steps or 0, 0),
+            "grace_time": (0 <= self.grace_time < 1e6, "a number of seconds from 0"),
+            "hang_timeout": (positive(self.hang_timeout), "a positive number, or None"),
+            "alert_command": (_is_command(self.alert_command), "a command, with its quotes closed"),
         }
         for name, (valid, expected) in rules.items():
             if not valid:
                 raise InputError(f"GuardConfig.{name} is {getattr(self, name)!r}; give {expected}.")
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        """Add a ``--guard-*`` flag for each setting. One that is not given sets nothing.
+
+        >>> parser = argparse.ArgumentParser()
+        >>> GuardConfig.add_arguments(parser)
+        >>> vars(parser.parse_args(["--guard-watch-only", "1"]))
+        {'guard_watch_only': True}
+        """
+        group = parser.add_argument_group("stability guard")
+        for spec in fields(cls):
+            kind = str(spec.type).partition(" ")[0]
+            default = int(spec.default) if isinstance(spec.default, bool) else spec.default
+            alone: dict[str, Any] = {"nargs": "?", "const": True} if kind == "bool" else {}
+            group.add_argument(
+                "--" + (FLAG_PREFIX + spec.name).replace("_", "-"),
+                type=partial(_parse, spec),
+                default=argparse.SUPPRESS,
+                metavar=_KINDS[kind][1],
+                help=f"{spec.metadata['help']} (default: {default})",
+                **alone,
+            )
+
+    @classmethod
+    def from_params(cls, params: Any, **settings: Any) -> GuardConfig:
+        """The settings that the flags of :meth:`add_arguments` have put into ``params``.
+
+        Args:
+          params: icefall's ``params``, a dict, or what ``parse_args`` returns.
+          settings: The script's own, which hold where no flag is given.
+
+        >>> config = GuardConfig.from_params({"guard_patience": 5}, patience=4, clip_norm=5.0)
+        >>> config.patience, config.clip_norm
+        (5, 5.0)
+        """
+        given = as_mapping(params)
+        flags = {FLAG_PREFIX + spec.name: spec.name for spec in fields(cls)}
+        return cls(**{**settings, **{flags[key]: given[key] for key in flags if key in given}})
+
+
+def _parse(spec: Any, word: str) -> Any:
+    kind, _, optional = spec.type.partition(" ")
+    if optional and word.lower() == "none":
+        return None
+    read, _, expected = _KINDS[kind]
+    try:
+        return getattr(GuardConfig(**{spec.name: read(word)}), spec.name)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    except (KeyError, ValueError):
+        raise argparse.ArgumentTypeError(f"give {expected}, not {word!r}") from None
+
+
+def _is_command(text: str | None) -> bool:
+    try:
+        return not text or bool(shlex.split(text))
+    except ValueError:
+        return False

@@ -4,48 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import logging
+import signal
+import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch import nn
 
+from .. import events
 from ..distributed import RankGroup
 from ..err import InputError, TrainingAborted
-from ..events import BadDevCuts, CutFault, Event, LoadFailed
+from ..events import CutFault, Event
 from ..lr.backoff import is_scaled_adam
 from . import state as stored
 from .act.executor import Executor
 from .act.optimization import Optimization
+from .act.restarts import Restarts
 from .act.rollbacks import Rollbacks
 from .act.schedules import Schedule
 from .act.snapshots import Snapshots
 from .act.trials import Trials
-from .agreement import Agreement
+from .agreement import Agreement, RankLeaves
 from .config import GuardConfig
-from .listeners.incidents import IncidentFile
-from .listeners.log import log
-from .listeners.status import StatusFile
+from .control import Control
+from .feed import Feed
+from .job import restart
+from .job.job import Job
+from .job.signals import Interrupted, exit_code
+from .listeners.audience import Audience
 from .local.audit import Auditor
-from .local.batch import CutBatch, SelectRows
-from .local.dataset import Findings
+from .local.batch import CutBatch, SelectRows, describe, empty_batch
 from .local.forward import Forward, LossFn
 from .local.loader import Loaders
 from .local.tensors import BuffersAndRng
 from .local.validation import Validator
 from .policy import observations as seen
 from .policy.actions import Done, Rejection
-from .policy.decide import decide
 from .policy.quarantine import KeptOut
 from .policy.resume import fresh
-from .policy.state import Setup
+from .policy.state import Launch, Setup, State
 from .quarantine import FILENAME, QuarantineFile
 from .script import Script
 from .step import NoInfo, Step, outcome
 from .supported import check_model, check_optimizer, unwrapped
+
+_HEARTBEAT_EVERY = 50
+"""Steps between two points of the guard's curves, as between icefall's log lines."""
 
 
 class Guard:
@@ -67,7 +74,9 @@ class Guard:
       amp_dtype: Run ``loss_fn`` under autocast to this type.
       select_rows: ``select_rows(batch, rows)`` returns a batch with only those rows. Give it if
         your batches are not laid out as lhotse's are.
-      listeners: Each is called on this rank with every event. An error in one is only logged.
+      listeners: Each is called on this rank with every event. One that fails is only logged, and
+        one that takes over a second is left to catch up on a thread of its own.
+      tb_writer: The script's ``SummaryWriter``, for the guard's curves and events.
 
     >>> import tempfile
     >>> model = nn.Linear(2, 1)
@@ -96,6 +105,7 @@ class Guard:
         config: GuardConfig = GuardConfig(),  # noqa: B008 (frozen)
         select_rows: SelectRows | None = None,
         listeners: Iterable[Callable[[Event], None]] = (),
+        tb_writer: Any = None,
     ) -> None:
         bare, compiled, group = unwrapped(model)
         check_optimizer(optimizer, config)
@@ -109,34 +119,38 @@ class Guard:
         auditor = self._auditor = Auditor(forward)
         snapshots = self._snapshots = Snapshots(Path(exp_dir))
         trials = self._trials = Trials(ranks, forward, auditor, optimization, snapshots)
-        rollbacks = Rollbacks(ranks, (bare, model_avg), optimization, schedule, snapshots, script)
-        self._executor = Executor(
-            ranks, forward, auditor, optimization, schedule, script, trials, rollbacks
+        models, folder = (bare, model_avg), snapshots.folder
+        rollbacks = Rollbacks(ranks, models, optimization, schedule, snapshots, script)
+        parts = (optimizer, scheduler, scaler)
+        restarts = self._restarts = Restarts(ranks, models, parts, snapshots.exp_dir, script)
+        executor = Executor(
+            ranks, forward, auditor, optimization, schedule, script, trials, rollbacks, restarts
         )
         self._agreement = Agreement(ranks, forward, auditor)
         self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
-        self._loaders = Loaders(select_rows)
         self._select_rows = select_rows
-        self._origins: Mapping[str, str] = {}
-        self._listed_met: set[str] | None = set()
-        """Until a whole epoch has shown which of the user's entries match no cut."""
-        self._quarantine_file = QuarantineFile(snapshots.folder / FILENAME)
-        self._listeners: list[Callable[[Event], None]] = [log]
-        if ranks.rank == 0:
-            incidents = IncidentFile(snapshots.folder / "incidents.jsonl", script.params)
-            status = StatusFile(snapshots.folder / "status.json", lambda: self._state)
-            self._listeners += [self._quarantine_file, incidents, status]
-        self._listeners += listeners
+        self._quarantine_file = QuarantineFile(folder / FILENAME)
 
         lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
         if not lr > 0:
             raise InputError(f"The learning rate is {lr}; give a positive one.")
         kinds = (is_scaled_adam(optimizer), schedule.eden, optimization.clips, device.type == "cpu")
-        self._setup = Setup(config, lr, bool(script.lr_key), *kinds)
+        setup = self._setup = Setup(config, lr, bool(script.lr_key), *kinds)
         step = script.params.get("batch_idx_train", 0)
-        self._state = fresh(uuid.uuid4().hex, self._setup, step, self._stock_lr_ratio({}))
-        self._begun = self._resumed = False
-        self._rollbacks_on_disk = self._steps_taken = self._epochs_begun = 0
+        state = fresh(uuid.uuid4().hex, setup, step, self._stock_lr_ratio({}))
+
+        tell = self._tell = Audience(
+            ranks.rank, folder, config, script.params, lambda: control.state, tb_writer, listeners
+        )
+        control = self._control = Control(state, setup, script, executor.run, tell)
+        self._settle = control.settle
+        job = self._job = Job(config, folder, ranks, tell, lambda: control.state.progress.step)
+        tell.own += [job, *[self._quarantine_file] * (ranks.rank == 0)]
+        self._feed = Feed(Loaders(select_rows, job.fetch), control, self._agreement, ranks)
+        self._dev_loaders = Loaders(select_rows, job.fetch_for_validation)
+        self._begun = self._resumed = self._claimed = self._in_batches = False
+        self._settings, self._why_anew = script.settings(), ""
+        self._rollbacks_on_disk = self._steps_taken = self._epochs_begun = self._began_at = 0
         saved = script.params.get("stability")
         ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
         self._read_quarantine()
@@ -182,37 +196,16 @@ class Guard:
         >>> n, guard.rollbacks  # the four steps that were lost are made up
         (14, 1)
         """
-        script, steps_before = self._script, self._steps_taken
-        resumed = not (self._epochs_begun or self._steps_taken) and self._state.progress.step > 0
-        self._epochs_begun += 1
-        self._settle(seen.EpochBegan(script.epoch, resumed))
-        drawn, can_go_on = 0, True
-        if self._state.make_up.passes:
-            yield from self._further_pass(loader)
-        else:
-            for batch in self._loaders.iterate(loader, self._kept_out()):
-                drawn += 1
-                yield from self._hand_over(*batch)
-        if drawn and self._steps_taken == steps_before and not resumed:
-            return  # this was no training loop
-        self._begin()
-        while True:
-            self._agreement.end_of_data()
-            if drawn and not resumed:
-                self._check_listed()
-            last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
-            empty = not (drawn or resumed)
-            done = self._settle(
-                seen.DataEnded(self._trials.flaw(), empty, can_go_on, script.epochs_left(), last)
-            )
-            if done.another_pass:
-                steps_before = self._steps_taken
-                yield from self._further_pass(loader)
-                can_go_on = self._steps_taken > steps_before
-            elif done.reason:
-                self._settle(seen.BatchTaken())
-            else:
-                return self._auditor.note_save()
+        self._claim_exp_dir()
+        self._in_batches = True
+        try:
+            yield from self._epoch(loader)
+        except Interrupted:
+            self._leave(between_steps=True)
+        except RankLeaves:
+            self._leave(between_steps=False)
+        finally:
+            self._in_batches = False
 
     def step(self, batch: Any, loss_fn: LossFn, *, update: bool | None = None) -> Step:
         """Train on one batch: forward, backward, scaler, optimizer, scheduler and ``zero_grad``.
@@ -227,40 +220,31 @@ class Guard:
 
         Raises:
           TrainingAborted: Recovery has failed. The message is a report.
+          SystemExit: A signal has asked the run to leave, and it has been saved.
         """
+        if self._job.signal and not self._in_batches:
+            self._leave(between_steps=True)
         self._begin(in_step=True)
         self._steps_taken += 1
-        state, rows, optimization = (
-            self._state,
-            CutBatch(batch, self._select_rows, self._origins),
-            self._optimization,
-        )
-        step = self._script.next_step(state.progress.step, holds=update is False)
-        gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
-        self._write_history()
-        if optimization.refresh():  # a module was added
-            self._forward.buffers = BuffersAndRng(self._forward.model, optimization.device)
-            gone = True
-        is_full = optimization.held + 1 >= self._setup.config.accumulate
-        optimization.begin_step(is_full if update is None else update)
-        own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
-        saves = self._script.is_due("save_every_n", step)
-        done = self._settle(
-            gradient._replace(
-                held=optimization.held,
-                completes_update=is_full if update is None else update,
-                may_be_saved=saves or self._script.is_due("average_period", step),
-            )
-        )
-        if update and optimization.held:  # this batch was rejected; the others still count
-            flushed = self._settle(seen.Flushed())
-            done = flushed if flushed.reason else done._replace(applied=True)
-        if done.raises:
-            raise own.error or TrainingAborted(done.raises)
-        if saves or done.reason is Rejection.DIVERGENCE:
-            self._auditor.note_save()
-        info = own.info if own.loss is not None else NoInfo()
-        return outcome(done, gradient.loss, info, optimization.last_norm)
+        rows = CutBatch(batch, self._select_rows, self._feed.origins)
+        step = self._script.next_step(self._state.progress.step, holds=update is False)
+        try:
+            if not self._job.take(step, rows):
+                self._tell_rank_zero(events.FatalBatch(step, rows.all_names(), self._ranks.rank))
+                rows = CutBatch(empty_batch())
+            return self._step(step, rows, loss_fn, update)
+        except RankLeaves:
+            self._forward.undo()
+            self._leave(between_steps=False)
+        except Exception as error:
+            if not self._forward.device_is_dead():
+                raise
+            first = self._forward.first_error or error
+            where = self._ranks.whereabouts()
+            self._tell(events.DeviceDead(step, rows.all_names(), where, describe(first)))
+            raise first from None
+        finally:
+            self._job.put_down()
 
     def finish(self, problem: str | None = None) -> None:
         """Audit the final weights, and log the verdict. All ranks must call.
@@ -305,9 +289,16 @@ class Guard:
         over ranks are up to you.
 
         Returns:
-          The summed info, or the summed loss if there is no info. None if most cuts failed.
+          The summed info, or the summed loss if there is no info. None if most cuts failed,
+          or if a signal has asked the run to leave.
         """
-        total, loss = self._validator.total(self._loaders.iterate(loader, KeptOut()), loss_fn)
+        try:
+            total, loss = self._validator.total(
+                self._dev_loaders.iterate(loader, KeptOut()), loss_fn
+            )
+        except Interrupted:
+            name = signal.Signals(self._job.signal or 0).name
+            return self._tell(events.Signalled(self._state.progress.step, name, self._ranks.rank))
         self._settle(seen.Validated(loss))
         return total
 
@@ -332,9 +323,16 @@ class Guard:
     def resume(self, checkpoint: Mapping[str, Any] | None) -> None:
         """:meth:`load_state_dict` for a whole checkpoint, with warnings for what it lacks.
 
-        Call it after you have loaded the optimizer and the scheduler. None is a fresh start.
+        Call it after you have loaded the optimizer and the scheduler. None is a fresh start,
+        unless the script has ignored its ``--start-batch``, as icefall's ``finetune.py`` does: then
+        the guard loads that checkpoint.
         """
+        params = self._script.params
         if checkpoint is None:
+            path = self._snapshots.exp_dir / f"checkpoint-{params.get('start_batch')}.pt"
+            ignored = "start_epoch" in params and not params.get("batch_idx_train")
+            if ignored and params.get("start_batch") and self._ranks.on_rank_zero(path.is_file):
+                self._go_on_from([path])
             return
         if checkpoint.get("stability"):
             self.load_state_dict(checkpoint["stability"])
@@ -344,78 +342,160 @@ class Guard:
         if lacking := self._schedule.lacking(checkpoint):
             self._settle(seen.PartsLacking(lacking))
 
-    def _settle(self, observation: Any) -> Done:
-        """Decide and act until nothing is left to do. Each action may bring a new observation."""
+    def resume_unfinished(self) -> bool:
+        """If the exp dir holds an unfinished run of this same command, go on with it.
+
+        Call it last before the loop over ``range(params.start_epoch, ...)``. From the run's
+        furthest intact checkpoint it restores the guard, all that the guard was given, and
+        ``params.start_epoch``. The next :meth:`batches` restores its loader's sampler.
+
+        Returns:
+          Whether there was such a run.
+
+        >>> import tempfile
+        >>> from icefall_stability import save_checkpoint
+        >>> def job(exp_dir):  # it dies after one epoch
+        ...     model, params = nn.Linear(2, 1), {"start_epoch": 1, "num_epochs": 9}
+        ...     optimizer = torch.optim.Adam(model.parameters())
+        ...     guard = Guard(model, optimizer, exp_dir=exp_dir, params=params)
+        ...     guard.resume_unfinished()
+        ...     epoch = params["cur_epoch"] = params["start_epoch"]
+        ...     guard.step(torch.ones(2), lambda model, x: model(x).square())
+        ...     save_checkpoint(f"{exp_dir}/epoch-{epoch}.pt", model, None, params, optimizer)
+        ...     return epoch
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     job(exp_dir), job(exp_dir), job(exp_dir)
+        (1, 2, 3)
+        """
+        config, exp_dir = self._setup.config, self._snapshots.exp_dir
+        if config.watch_only or config.replay:
+            return False
+        launch = self._ranks.on_rank_zero(lambda: Launch(self._settings, time.time()))
+        paths, self._why_anew = self._ranks.on_rank_zero(
+            lambda: restart.unfinished(exp_dir, launch)
+        )
+        if paths and config.auto_resume:
+            self._go_on_from(paths)
+            return True
+        self._settle(seen.Launched(launch))
+        return False
+
+    @property
+    def _state(self) -> State:
+        return self._control.state
+
+    def _step(self, step: int, rows: CutBatch, loss_fn: LossFn, update: bool | None) -> Step:
+        """Observe, and then decide and act until the step is done."""
+        state, optimization = self._state, self._optimization
+        gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
+        self._write_history()
+        if optimization.refresh():  # a module was added
+            self._forward.buffers = BuffersAndRng(self._forward.model, optimization.device)
+            gone = True
+        is_full = optimization.held + 1 >= self._setup.config.accumulate
+        optimization.begin_step(is_full if update is None else update)
+        own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
+        saves = self._script.is_due("save_every_n", step)
+        done = self._settle(
+            gradient._replace(
+                held=optimization.held,
+                completes_update=is_full if update is None else update,
+                may_be_saved=saves or self._script.is_due("average_period", step),
+            )
+        )
+        if update and optimization.held:  # this batch was rejected; the others still count
+            flushed = self._settle(seen.Flushed())
+            done = flushed if flushed.reason else done._replace(applied=True)
+        if done.raises:
+            raise own.error or TrainingAborted(done.raises)
+        if saves or done.reason is Rejection.DIVERGENCE:
+            self._auditor.note_save()
+        if self._steps_taken % _HEARTBEAT_EVERY == 1:
+            self._tell(events.Heartbeat(self._state.progress.step))
+        info = own.info if own.loss is not None else NoInfo()
+        return outcome(done, gradient.loss, info, optimization.last_norm)
+
+    def _epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        script, feed, steps_before = self._script, self._feed, self._steps_taken
+        resumed = not (self._epochs_begun or self._steps_taken) and self._state.progress.step > 0
+        self._epochs_begun += 1
+        self._settle(seen.EpochBegan(script.epoch, resumed))
+        yield from feed.own_pass(loader)
+        if feed.drawn and self._steps_taken == steps_before and not resumed:
+            return  # this was no training loop
+        self._begin()
+        can_go_on = True
+        while True:
+            self._agreement.end_of_data()
+            if feed.drawn and not resumed:
+                feed.check_listed()
+            last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
+            empty = not (feed.drawn or resumed)
+            done = self._settle(
+                seen.DataEnded(self._trials.flaw(), empty, can_go_on, script.epochs_left(), last)
+            )
+            if done.another_pass:
+                steps_before = self._steps_taken
+                yield from feed.further_pass(loader)
+                can_go_on = self._steps_taken > steps_before
+            elif done.reason:
+                self._settle(seen.BatchTaken())
+            else:
+                return self._auditor.note_save()
+
+    def _leave(self, between_steps: bool) -> NoReturn:
+        """Save and exit. A rank that got the signal comes here in place of its next step, and
+        fetches the others from theirs. So only it knows the sampler's place."""
+        mine = None
+        if between_steps:
+            mine = (self._job.signal, self._feed.position() if self._in_batches else None)
+            with contextlib.suppress(RankLeaves):
+                self._agreement.end_of_data(leaves=True)
+        rank, (number, position) = next(
+            (rank, told) for rank, told in enumerate(self._ranks.gather(mine)) if told
+        )
+        assert number is not None
+        self._job.about_to_save(number)
+        if self._begun:
+            self.flush()
+            self._settle(seen.WeightsChecked(self._trials.flaw(), Done()))
+        has_trained = self._begun and self._state.progress.step != self._began_at
+        about = (signal.Signals(number).name, exit_code(number), rank, position, has_trained)
         try:
-            while True:
-                self._state, actions, events = decide(observation, self._state, self._setup)
-                self._emit(events)
-                for action in actions:
-                    if isinstance(action, Done):
-                        return action
-                    observation = self._executor.run(action, self._state)
-        finally:  # the script may save its params at any time
-            self._script.params["stability"] = stored.dump(self._state)
+            self._settle(seen.Signalled(*about))
+        finally:
+            self._job.answered()
+        raise AssertionError("the policy always leaves")
 
-    def _emit(self, events: Iterable[Event]) -> None:
-        for event in events:
-            for listener in self._listeners:
-                try:
-                    listener(event)
-                except Exception:
-                    logging.exception(f"Stability guard: the listener {listener!r} failed.")
+    def _go_on_from(self, paths: Sequence[Path]) -> None:
+        checkpoint = self._restarts.load(paths)
+        self.resume(checkpoint)
+        name, epoch = checkpoint["filename"], self._script.params.get("start_epoch")
+        self._feed.start_at = None if Path(name).match("epoch-*") else checkpoint.get("sampler")
+        self._tell(events.GoingOn(self._state.progress.step, name, epoch))
 
-    def _further_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
-        make_up, hidden = self._state.make_up, self._kept_out()
-        if not make_up.owed:
+    def _claim_exp_dir(self, in_step: bool = False) -> None:
+        """A run that starts anew is told of an earlier one."""
+        claimed, self._claimed = self._claimed, True
+        counter = self._script.params.get("batch_idx_train", 0)
+        if claimed or self._resumed or counter > in_step or self._ranks.rank:
             return
-        batches = self._loaders.iterate_again(loader, hidden, make_up.passes, make_up.drawn)
-        with contextlib.closing(batches):
-            for batch in batches:
-                yield from self._hand_over(*batch)
-                if not self._state.make_up.owed:
-                    return
-
-    def _kept_out(self) -> KeptOut:
-        return self._state.quarantine.kept_out(self._state.epoch_began_at)
-
-    def _check_listed(self) -> None:
-        met, self._listed_met = self._listed_met, None
-        if met is not None and self._state.quarantine.listed():
-            self._settle(seen.ListedCutsMet(frozenset().union(*self._ranks.gather(met))))
-
-    def _hand_over(self, batch: CutBatch, found: Findings) -> Iterator[Any]:
-        news, self._origins = self._agreement.news, found.origins
-        news.bad_data += found.bad
-        news.load_errors += found.errors
-        news.working += found.working
-        news.still_bad += found.still_bad
-        if found.bad and self._ranks.world_size == 1:
-            self._settle(seen.Unreadable(found.bad, batch.shape()))
-        quarantine, began = self._state.quarantine, self._state.epoch_began_at
-        held = batch.among(quarantine.notes)
-        if self._listed_met is not None:
-            self._listed_met.update(found.met, *held.values())
-        kept = [
-            row
-            for row in range(len(batch))
-            if all(quarantine.on_probation(name, began) for name in held.get(row, ()))
-        ]
-        yield batch.batch if len(kept) == len(batch) else batch.take(kept)
-        if self._state.make_up.epochs_ahead:
-            self._settle(seen.BatchTaken())
+        if restart.make_room(self._snapshots.folder):
+            self._tell(events.ExpDirUsed(0, str(self._snapshots.exp_dir), self._why_anew))
 
     def _begin(self, in_step: bool = False) -> None:
         """Before the first step, by when the script has restored all that it will."""
         if self._begun:
             return
         self._begun = True
+        self._claim_exp_dir(in_step)
         self._settle(self._schedule.found(None if self._resumed else self._stock_lr_ratio({})))
         self._optimization.zero_grad()
         counter = self._script.params.get("batch_idx_train")
         gone = self._ranks.on_rank_zero(lambda: self._snapshots.newest_is_gone(self._state))
         step = counter - in_step if counter else None
         self._settle(seen.Began(step, gone, self._schedule.rates(1.0).last_lr_ratio))
+        self._began_at = self._state.progress.step
 
     def _stock_lr_ratio(self, checkpoint: Mapping[str, Any]) -> float:
         asked_lr, key = self._setup.asked_lr, self._script.lr_key
@@ -435,12 +515,12 @@ class Guard:
 
     def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
         step = self._state.progress.step
-        self._tell_of_validation(BadDevCuts(step, cut_ids, reason, detail, self._ranks.rank))
+        self._tell_rank_zero(events.BadDevCuts(step, cut_ids, reason, detail, self._ranks.rank))
 
     def _tell_of_dev_error(self, error: str) -> None:
-        self._tell_of_validation(LoadFailed(self._state.progress.step, error, self._ranks.rank))
+        self._tell_rank_zero(events.LoadFailed(self._state.progress.step, error, self._ranks.rank))
 
-    def _tell_of_validation(self, event: Event) -> None:
-        self._emit([event])
+    def _tell_rank_zero(self, event: Event) -> None:
+        self._tell(event)
         if self._ranks.rank != 0:  # the next step takes it to the rank that has the file
             self._agreement.news.validation = [*self._agreement.news.validation, event]

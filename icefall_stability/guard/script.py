@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -9,9 +11,15 @@ from typing import Any
 
 from ..checkpoint.io import PARTS
 from ..err import as_mapping, rate_key
+from .config import FLAG_PREFIX
 
 _REWOUND = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
 _PLAIN = (bool, int, float, str, PurePath, type(None))
+_NO_SETTING = re.compile(
+    rf"^({FLAG_PREFIX}|best_|cur_|master_|local_rank$|batch_idx_|(train|valid)_loss$|exp_dir$)"
+    r"|(^|_)(port|job_?id|host(name)?)$"
+)
+"""Entries that differ between two starts of one run."""
 
 
 class Script:
@@ -46,9 +54,23 @@ class Script:
         period = self.params.get(period_key)
         return bool(period) and step % period == 0
 
-    def plain_entries(self) -> dict[str, Any]:
-        """Those that a snapshot holds."""
-        return {k: v for k, v in self.params.items() if isinstance(v, _PLAIN) and k not in PARTS}
+    def plain_entries(self, *more: type) -> dict[str, Any]:
+        """Those that a snapshot holds, and those of further types."""
+        kinds = (*_PLAIN, *more)
+        return {k: v for k, v in self.params.items() if isinstance(v, kinds) and k not in PARTS}
+
+    def settings(self) -> dict[str, Any]:
+        """Before the first step: what tells this command from another."""
+        entries = self.plain_entries().items()
+        found = ((key, value) for key, value in entries if not _NO_SETTING.search(str(key)))
+        return {key: str(v) if isinstance(v, PurePath) else v for key, v in found}
+
+    def go_on_from(self, checkpoint: Mapping[str, Any], ends_epoch: bool) -> None:
+        """Set what icefall's ``load_checkpoint_if_available`` sets."""
+        keys = (*_REWOUND, "batch_idx_train")
+        self.params.update({key: checkpoint[key] for key in keys if key in checkpoint})
+        if "cur_epoch" in checkpoint:
+            self.params["start_epoch"] = checkpoint["cur_epoch"] + ends_epoch
 
     def rewind(self, step: int, snapshot: Mapping[str, Any]) -> None:
         """Put back the count of batches, and the best losses."""
@@ -57,10 +79,28 @@ class Script:
             self.batch_idx_train = self.batch_idx_train and step
         self.params.update({k: snapshot[k] for k in _REWOUND if k in self.params and k in snapshot})
 
+    def start_flags(self, step: int, checkpoint: Mapping[str, Any]) -> dict[str, str]:
+        """For ``checkpoint-<step>.pt``. Older scripts can start only at an epoch's beginning."""
+        if "start_epoch" in self.params and "start_batch" not in self.params:
+            return {"--start-epoch": str(checkpoint.get("cur_epoch", self.params["start_epoch"]))}
+        return {"--start-batch": str(step)}
+
     @staticmethod
     def command() -> list[str]:
-        """The words that start this process."""
-        script = Path(sys.argv[0])
-        if script.name == "__main__.py":
-            return ["python", "-m", script.parent.name, *sys.argv[1:]]
-        return ["python", *sys.argv] if script.suffix == ".py" else sys.argv
+        """The words that start this process, under ``torchrun`` if it is."""
+        script, *flags = sys.argv or [""]
+        program = ["-m", Path(script).parent.name] if script.endswith("__main__.py") else [script]
+        needs_python = script.endswith(".py")
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return [*_torchrun(os.environ), *["--no_python"] * (not needs_python), *program, *flags]
+        return [*["python"] * needs_python, *program, *flags]
+
+
+def _torchrun(environ: Mapping[str, str]) -> list[str]:
+    """Spelt with underscores, which every torch takes."""
+    variables = {"nproc_per_node": "LOCAL_WORLD_SIZE", "max_restarts": "TORCHELASTIC_MAX_RESTARTS"}
+    if environ.get("WORLD_SIZE") != environ.get("LOCAL_WORLD_SIZE"):
+        variables.update(nnodes="GROUP_WORLD_SIZE", node_rank="GROUP_RANK")
+        variables.update(master_addr="MASTER_ADDR", master_port="MASTER_PORT")
+    known = {flag: environ[name] for flag, name in variables.items() if name in environ}
+    return ["torchrun", *(f"--{flag}={value}" for flag, value in known.items())]

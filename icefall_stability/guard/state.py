@@ -15,6 +15,7 @@ from .policy.health import Health
 from .policy.quarantine import Quarantine
 from .policy.state import (
     FailureCounts,
+    Launch,
     MakeUp,
     Precision,
     Progress,
@@ -32,7 +33,7 @@ _KEYS: dict[type, list[str]] = {
     State: (
         "ledger progress tally rates quarantine snapshots best last_audit suspicion was_suspect "
         "make_up precision since_rollback warm_up too_big retries dev_mark dev_rose "
-        "counts_from_zero epoch_began_at"
+        "counts_from_zero epoch_began_at launch"
     ).split(),
     RollbackHistory: "run asked_lr base_lr first_lr setbacks forgiven".split(),
     RollbackRecord: "failed_at returned_to lasted cause base_lr".split(),
@@ -49,6 +50,7 @@ _KEYS: dict[type, list[str]] = {
     Snapshot: "updates step lr loss file".split(),
     Suspicion: "since sudden loss_before spent".split(),
     MakeUp: "lost owed epochs_ahead epoch passes drawn".split(),
+    Launch: "settings began".split(),
     Precision: "bf16 fp32_blocks overflows bf16_would_do guilty".split(),
 }
 
@@ -67,6 +69,7 @@ def dump(state: State) -> dict[str, Any]:
         suspicion=state.suspicion and _dump(state.suspicion),
         make_up=_dump(state.make_up),
         precision=_dump(state.precision),
+        launch=_dump(state.launch),
     )
 
 
@@ -92,6 +95,7 @@ def load(data: Mapping[str, Any]) -> State:
             suspicion=data["suspicion"] and _load(Suspicion, data["suspicion"]),
             make_up=_load(MakeUp, data["make_up"]),
             precision=_load(Precision, data["precision"]),
+            launch=_load(Launch, data["launch"]),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(

@@ -13,11 +13,10 @@ from lhotse import MonoCut
 from lhotse.recipes.librispeech import download_librispeech
 from lhotse.recipes.thchs_30 import download_thchs_30
 
-from .. import InputError
+from .. import InputError, sole_writer
 from .corpus import DOWNLOADS, SYNTHETIC, Corpus, Part
 from .features import store_features
 from .layouts import read_librispeech, read_noise, read_thchs30, role_of
-from .lock import sole_writer
 from .log import logging_to
 from .synthetic import write_synthetic_corpus
 from .tokens import train_tokenizer

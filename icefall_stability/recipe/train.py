@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from .. import InputError, RankGroup, TrainingAborted
+from .. import InputError, RankGroup, TrainingAborted, sole_writer
 from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
-from .lock import sole_writer
 from .log import FILE_ONLY, logging_to
 from .progress import (
     Progress,
@@ -95,6 +94,7 @@ def _run(
                 **as_params(settings, corpus),
                 "exp_dir": str(exp_dir),
                 "world_size": group.world_size,
+                "start_batch": 0,
                 "start_epoch": progress.epochs_done + 1,
                 "cur_epoch": progress.epochs_done + 1,
                 "untrained_loss": untrained_loss,

@@ -8,13 +8,12 @@ import sys
 import pytest
 import torch
 
-from icefall_stability import TrainingAborted, read_quarantine
+from icefall_stability import TrainingAborted, read_quarantine, sole_writer
 from icefall_stability.cli import main
 from icefall_stability.err import InputError
 from icefall_stability.recipe.corpus import Corpus
 from icefall_stability.recipe.data import train_loader
 from icefall_stability.recipe.decode import decode
-from icefall_stability.recipe.lock import sole_writer
 from icefall_stability.recipe.overfit import overfit
 from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.settings import Settings
@@ -231,7 +230,7 @@ def test_overfit_tells_success_from_failure(work_dir, capsys):
 
 def test_a_second_run_cannot_share_the_exp_dir(tmp_path):
     attempt = (
-        "import pathlib, sys; from icefall_stability.recipe.lock import sole_writer\n"
+        "import pathlib, sys; from icefall_stability import sole_writer\n"
         "with sole_writer(pathlib.Path(sys.argv[1]), patience=0): pass"
     )
     command = [sys.executable, "-c", attempt, tmp_path]

@@ -13,6 +13,7 @@ from ..policy import observations as seen
 from ..policy.state import State
 from ..script import Script
 from .optimization import Optimization
+from .restarts import Restarts
 from .rollbacks import Rollbacks
 from .schedules import Schedule
 from .trials import Trials
@@ -31,6 +32,7 @@ class Executor:
         script: Script,
         trials: Trials,
         rollbacks: Rollbacks,
+        restarts: Restarts,
     ) -> None:
         self._ranks = ranks
         self._forward = forward
@@ -57,6 +59,8 @@ class Executor:
             do.SetRate: lambda action, state: schedule.enforce(state.history.base_lr, *action),
             do.Stop: rollbacks.stop,
             do.Abort: rollbacks.abort,
+            do.SaveToLeave: restarts.save,
+            do.Leave: restarts.leave,
         }
 
     def run(self, action: Any, state: State) -> Any:

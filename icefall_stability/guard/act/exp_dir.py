@@ -50,13 +50,21 @@ def export(exp_dir: Path, snapshot: Mapping[str, Any], path: Path) -> tuple[str 
     """After :func:`set_aside`: the snapshot under a name that icefall loads, and its number."""
     run, step, _ = _place(snapshot)
     named = exp_dir / f"checkpoint-{step}.pt"
-    if step and named.is_file():
-        if _place(read_metadata(named))[0] in (run, None):
-            return str(named), step  # the script's own, which has the sampler too
-        _move(named, "another-run")
-    if step and save({**snapshot, "save_order": next_save_order(exp_dir)}, named):
+    if step and named.is_file() and _place(read_metadata(named))[0] in (run, None):
+        return str(named), step  # the script's own, which has the sampler too
+    if step and save_numbered(exp_dir, snapshot):
         return str(named), step
     return str(path) if path.is_file() else None, None
+
+
+def save_numbered(exp_dir: Path, checkpoint: Mapping[str, Any]) -> str | None:
+    """Write the folder's newest ``checkpoint-N.pt``, and return its path if that has worked."""
+    run, step, _ = _place(checkpoint)
+    named = exp_dir / f"checkpoint-{step}.pt"
+    if named.is_file() and _place(read_metadata(named))[0] != run:
+        _move(named, "another-run")
+    newest = {**checkpoint, "save_order": next_save_order(exp_dir)}
+    return str(named) if save(newest, named) else None
 
 
 def save(checkpoint: Mapping[str, Any], path: Path) -> bool:

@@ -63,15 +63,16 @@ class Rollbacks:
 
     def stop(self, action: do.Stop, state: State) -> seen.Stopped:
         snapshots, script = self._snapshots, self._script
-        progress, rates, good, start_batch = None, state.rates, None, None
+        progress, rates, good, flags = None, state.rates, None, {}
         if action.target and (content := self._fetch(action.target, state)):
             if action.record is not None:
                 progress, rates, _, _ = self._restore(content, state, state.history.base_lr)
             where = (snapshots.exp_dir, content, snapshots.path(action.target, state))
             good, start_batch = self._ranks.on_rank_zero(lambda: exp_dir.export(*where))
+            flags = script.start_flags(start_batch, content) if start_batch else {}
         lr_flag = "--" + (script.lr_key or "base_lr").replace("_", "-")
         about = (lr_flag, describe_run(script.params), str(snapshots.folder / FILENAME))
-        return seen.Stopped(action, progress, rates, good, start_batch, script.command(), *about)
+        return seen.Stopped(action, progress, rates, good, flags, script.command(), *about)
 
     def abort(self, action: do.Abort, state: State) -> None:
         if self._ranks.rank == 0:

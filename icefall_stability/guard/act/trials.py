@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import socket
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -76,7 +75,7 @@ class Trials:
         with self._leaving_no_trace():
             loaded = any(self._load(snapshot, state) for snapshot in action.verified)
             fails = loaded and not self._auditor.passes()
-        me = f"rank {self._ranks.rank} (host {socket.gethostname()}, device {self._forward.device})"
+        me = self._ranks.whereabouts()
         return Tried(action.failure, list(filter(None, self._ranks.gather(me if fails else ""))))
 
     def _measure(self, sample: Sample) -> Losses:

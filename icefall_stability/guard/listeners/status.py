@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import json
 import logging
+import time
 from pathlib import Path
 from typing import Callable
 
-from ...events import STATUS_VERSION, Aborted, Event, Finished
+from ...events import STATUS_VERSION, Aborted, DeviceDead, Event, Finished, Heartbeat, Preempted
 from ...files import atomic_write
 from ..policy.state import State
 
+_REFRESH_EVERY = 60.0
+"""Seconds."""
+
 
 class StatusFile:
-    """It is written at each event, and so at least once an epoch."""
+    """It is written at each event, and about once a minute while there is none."""
 
     def __init__(self, path: Path, state: Callable[[], State]) -> None:
         self._path = path
         self._state = state
         self._verdict: Event | None = None
+        self._written = time.monotonic()
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Heartbeat) and time.monotonic() - self._written < _REFRESH_EVERY:
+            return
+        self._written = time.monotonic()
         state, phase, checkpoint = self._state(), "running", None
-        if self._verdict and self._verdict.step == event.step and not isinstance(event, Aborted):
+        if self._verdict and self._verdict.step == event.step and not event.is_urgent:
             event = self._verdict  # a last validation, say, does not reopen the run
         if isinstance(event, Finished):
             self._verdict = event
             phase, checkpoint = "finished", event.checkpoint
         elif isinstance(event, Aborted):
             phase, checkpoint = "stopped", event.last_good_checkpoint
+        elif isinstance(event, Preempted):
+            phase, checkpoint = "preempted", event.checkpoint
+        elif isinstance(event, DeviceDead):
+            phase = "stopped"
         status = {
             "version": STATUS_VERSION,
             "state": phase,
+            "time": time.strftime("%Y-%m-%d %H:%M:%S"),
             "step": event.step,
             "verdict": None if phase == "running" else str(event).partition("\n")[0],
             "checkpoint": checkpoint,

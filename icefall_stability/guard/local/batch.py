@@ -83,6 +83,10 @@ class CutBatch:
         """The manifest's cuts in a row. There are none without ``return_cuts=True``."""
         return speech_in(self.cuts[row], self._origins)
 
+    def all_names(self) -> list[str]:
+        """Those of all rows."""
+        return [name for row in range(len(self)) for name in self.names(row)]
+
     def sources(self, row: int) -> list[Source]:
         """The speech and the noise in a row."""
         cut = self.cuts[row]

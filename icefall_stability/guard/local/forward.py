@@ -118,12 +118,14 @@ class Forward:
         self.precision = Precision()
         self.too_big: list[tuple[int, int]] = []
         """(rows, longest row) of pieces that ran out of memory; like ones are split at once."""
+        self.first_error: Exception | None = None
+        """Of this step. On a device that it has killed, all later ones say less."""
         self._one = torch.ones((), device=self.device)
         self._zero = torch.zeros((), device=self.device)
 
     def begin(self, too_big: Sequence[tuple[int, int]], precision: Precision) -> None:
         """Mark the point that each retry of a new batch starts from."""
-        self.too_big, self.precision = list(too_big), precision
+        self.too_big, self.precision, self.first_error = list(too_big), precision, None
         self.buffers.mark()
 
     def could_use_bf16(self) -> bool:
@@ -170,6 +172,7 @@ class Forward:
                     # The traceback's frames hold the activations.
                     traceback.clear_frames(error.__traceback__)
                     result = Pass(rows, error=error)
+                    self.first_error = self.first_error or error
                     break
                 finally:
                     out = part = None
@@ -226,6 +229,14 @@ class Forward:
     def flaw_of(self, result: Pass, backward: bool = True) -> CutFault | None:
         """Measure and judge, which reads the device."""
         return self.flaw(result.error is not None, *self.measure(result, backward).tolist()[:4])
+
+    def device_is_dead(self) -> bool:
+        """As after a device-side assert, when even the simplest call fails."""
+        try:
+            float(self._one + self._one)
+        except RuntimeError as error:
+            return not is_out_of_memory(error)
+        return False
 
     def first_bad_gradient(self) -> str | None:
         """The parameter nearest the loss whose gradient is not finite."""

@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, Callable
 
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader, IterableDataset
@@ -37,12 +37,18 @@ class _Counted:
             yield cuts
 
     def track(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
-            consumed = self._counts.popleft()
-            stats = self._sampler.diagnostics.stats_per_epoch
-            ahead, stats[consumed.epoch] = stats[consumed.epoch], consumed
-            yield batch
-            stats[consumed.epoch] = ahead
+        consumed = None
+        try:
+            for batch in batches:
+                consumed = self._counts.popleft()
+                stats = self._sampler.diagnostics.stats_per_epoch
+                ahead, stats[consumed.epoch] = stats[consumed.epoch], consumed
+                yield batch
+                stats[consumed.epoch] = ahead
+        except BaseException:  # the next batch never came, and a checkpoint may follow
+            if consumed is not None:
+                stats[consumed.epoch] = consumed
+            raise
 
 
 class _Skipping:
@@ -56,9 +62,16 @@ class _Skipping:
 
 
 class Loaders:
-    """Keeps a forgiving twin of each DataLoader, so that persistent workers persist."""
+    """Keeps a forgiving twin of each DataLoader, so that persistent workers persist.
 
-    def __init__(self, select_rows: SelectRows | None) -> None:
+    Args:
+      fetch: Is put directly around each loader, inside whatever counts its batches.
+    """
+
+    def __init__(
+        self, select_rows: SelectRows | None, fetch: Callable[[Iterable[Any]], Iterator[Any]]
+    ) -> None:
+        self._fetch = fetch
         self._select_rows = select_rows
         self._twins: Any = weakref.WeakKeyDictionary()
 
@@ -69,8 +82,9 @@ class Loaders:
                 self._twins[loader] = _twin(loader)
             loader, dataset = self._twins[loader]
             dataset.keep_out(kept_out)
-        sampler = getattr(loader, "sampler", None)
-        return self._unpack(sampler.track(loader) if hasattr(sampler, "track") else loader)  # type: ignore[union-attr]
+        sampler: Any = getattr(loader, "sampler", None)
+        batches = self._fetch(loader)
+        return self._unpack(sampler.track(batches) if hasattr(sampler, "track") else batches)
 
     def iterate_again(
         self, loader: Any, kept_out: KeptOut, number: int, skip: int
@@ -88,7 +102,7 @@ class Loaders:
                 loader, dataset = _twin(loader, _Skipping(loader.sampler, skip) if draws else None)
                 dataset.keep_out(kept_out)
                 skip = 0 if draws else skip
-            yield from self._unpack(itertools.islice(loader, skip, None))
+            yield from self._unpack(itertools.islice(self._fetch(loader), skip, None))
         finally:
             if epoch is not None:
                 sampler.set_epoch(epoch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -179,6 +179,21 @@ class Abort(NamedTuple):
 
     report: str
     checkpoint: str | None
+
+
+class SaveToLeave(NamedTuple):
+    """Write a checkpoint of the present point. Gives ``SavedToLeave``."""
+
+    signal: str
+    exit_code: int
+    position: Mapping[str, Any] | None
+    has_trained: bool
+
+
+class Leave(NamedTuple):
+    """Raise ``SystemExit``, which no ``except Exception`` of the script takes for a crash."""
+
+    exit_code: int
 
 
 class SetRate(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from . import audits, epochs, remedies, resume, steps, updates
+from . import audits, epochs, leaving, remedies, resume, steps, updates
 from . import observations as seen
 from .actions import Decision
 from .state import Setup, State
@@ -27,6 +27,9 @@ _RULES: dict[type, Callable[[Any, State, Setup], Decision]] = {
     seen.Failed: remedies.on_failed,
     seen.Restored: remedies.on_restored,
     seen.Stopped: remedies.on_stopped,
+    seen.Signalled: leaving.on_signalled,
+    seen.SavedToLeave: leaving.on_saved_to_leave,
+    seen.Launched: resume.on_launched,
     seen.Loaded: resume.on_loaded,
     seen.QuarantineRead: resume.on_quarantine_read,
     seen.RatesFound: resume.on_rates_found,

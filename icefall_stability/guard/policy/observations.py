@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...events import CutFault, Event
-from .actions import Audit, Done, Failure, RollBack, Stop
+from .actions import Audit, Done, Failure, RollBack, SaveToLeave, Stop
 from .quarantine import BadCut
-from .state import Progress, Rates, RollbackHistory, Snapshot, State
+from .state import Launch, Progress, Rates, RollbackHistory, Snapshot, State
 
 
 @dataclass
@@ -55,7 +55,7 @@ class RankReport:
     too_big: Sequence[tuple[int, int]] = ()
     """(cuts, longest) of the pieces that did not fit."""
     validation: Sequence[Event] = ()
-    """What its validation has to tell rank 0."""
+    """What its validation, or its record of deaths, has to tell rank 0."""
     shape: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -212,14 +212,39 @@ class Stopped(NamedTuple):
     """Of the snapshot that the model was left at, if it was moved."""
     rates: Rates
     checkpoint: str | None
-    start_batch: int | None
-    """The number by which icefall can load that checkpoint."""
+    start_flags: Mapping[str, str]
+    """Those by which the script goes on from that checkpoint; none at the run's very start."""
     command: Sequence[str]
     """The words of this process's command line."""
     lr_flag: str
     facts: Sequence[str]
     """What a maintainer would ask for."""
     quarantine_file: str
+
+
+class Signalled(NamedTuple):
+    """All ranks are between two steps, and the weights are finite."""
+
+    name: str
+    exit_code: int
+    rank: int
+    position: Mapping[str, Any] | None
+    """The sampler's state."""
+    has_trained: bool
+    """In this process."""
+
+
+class SavedToLeave(NamedTuple):
+    action: SaveToLeave
+    checkpoint: str | None
+    command: Sequence[str]
+    params: Mapping[str, Any]
+
+
+class Launched(NamedTuple):
+    """This command has no unfinished run, so the present one is its own."""
+
+    launch: Launch
 
 
 class Loaded(NamedTuple):

@@ -8,7 +8,7 @@ from ... import events
 from ...events import Event
 from . import snapshots
 from .actions import Decision, Done, SetRate
-from .observations import Began, Loaded, PartsLacking, QuarantineRead, RatesFound
+from .observations import Began, Launched, Loaded, PartsLacking, QuarantineRead, RatesFound
 from .quarantine import Quarantine
 from .state import Progress, Rates, RollbackHistory, Setup, State
 from .thresholds import LIMITS
@@ -42,6 +42,10 @@ def on_loaded(seen: Loaded, state: State, setup: Setup) -> Decision:
     quarantine = Quarantine.of({**saved.quarantine.notes, **state.quarantine.notes})
     state = saved._replace(history=history, rates=rates, quarantine=quarantine, just_loaded=True)
     return Decision(state, (Done(),), told)
+
+
+def on_launched(seen: Launched, state: State, setup: Setup) -> Decision:
+    return Decision(state._replace(launch=seen.launch), (Done(),))
 
 
 def on_quarantine_read(seen: QuarantineRead, state: State, setup: Setup) -> Decision:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ...events import Cause
 from ..config import GuardConfig
@@ -143,6 +144,14 @@ class Precision(NamedTuple):
     guilty: tuple[str, ...] = ()
 
 
+class Launch(NamedTuple):
+    """The command that this run belongs to, if it may go on by itself."""
+
+    settings: Mapping[str, Any] = {}
+    began: float = 0.0
+    """Seconds since 1970; of the first start."""
+
+
 class State(NamedTuple):
     history: RollbackHistory
     progress: Progress = Progress()
@@ -172,6 +181,7 @@ class State(NamedTuple):
     """The script has had an epoch 0, so its last is ``num_epochs - 1``."""
     epoch_began_at: int = 0
     """A step. The cuts that were blamed by then are on probation."""
+    launch: Launch = Launch()
 
     # Not stored:
     just_loaded: bool = False

@@ -1,0 +1,167 @@
+"""Turn a scheduler's signal into a request, which is answered or enforced within a grace time."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+PREEMPTING = tuple(getattr(signal, n) for n in ("SIGTERM", "SIGUSR1") if hasattr(signal, n))
+
+
+def exit_code(number: int) -> int:
+    """What a shell reports for a process that this signal has ended."""
+    return 128 + number
+
+
+class Interrupted(BaseException):
+    """A signal has ended the wait for a batch. No dataset may take it for a load error."""
+
+
+class Client(Protocol):
+    grace_time: float
+
+    def on_signal(self) -> None:
+        """Called at once, perhaps on another thread."""
+
+
+class Signals:
+    """The process has one, since it has one handler for each signal."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._replaced: dict[int, Any] = {}
+        self._fetching = False
+        self._timers: list[threading.Timer] = []
+        self._wakeup_fd: int | None = None
+
+    def listen(self, client: Client) -> None:
+        """Take over the signals that have no handler of the user's."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._clients.add(client)
+        defaults: dict[int, Any] = dict.fromkeys(PREEMPTING, signal.SIG_DFL)
+        if multiprocessing.parent_process():  # mp.spawn has its death sent to us as SIGINT
+            defaults[signal.SIGINT] = signal.default_int_handler
+        for number, default in defaults.items():
+            if signal.getsignal(number) == default:
+                self._replaced[number] = signal.signal(number, self._handle)
+        if self._replaced and self._wakeup_fd is None:
+            self._watch_from_a_thread()
+
+    def release(self, client: Client) -> None:
+        self._clients.discard(client)
+        if not self._clients and threading.current_thread() is threading.main_thread():
+            self._restore()
+
+    def interruptible(self, loader: Iterable[T]) -> Iterator[T]:
+        """Its batches, until a signal comes. The signal may have killed the loader's workers, and
+        waiting for those can last for ever."""
+        batches, end = None, object()
+        while True:
+            try:
+                self._fetching = threading.current_thread() is threading.main_thread()
+                if self.received:
+                    raise Interrupted
+                batches = iter(loader) if batches is None else batches
+                batch: Any = next(batches, end)
+            finally:
+                self._fetching = False
+            if batch is end:
+                return
+            yield batch
+
+    def start_grace_time(self, number: int) -> None:
+        self._stop_timers()
+        seconds = max((client.grace_time for client in list(self._clients)), default=0)
+        timer = threading.Timer(seconds, _enforce, (number, seconds))
+        timer.daemon = True
+        self._timers.append(timer)
+        timer.start()
+
+    def answered(self) -> None:
+        """The run is saved, and whoever catches the exit may go on."""
+        self.received = None
+        self._stop_timers()
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if not (self._clients and _asks_to_leave(number)):
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._restore()
+            return os.kill(os.getpid(), number)
+        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # it raises, anywhere, for a dead worker
+        self._note(number)
+        if self._fetching:
+            self._fetching = False
+            raise Interrupted
+
+    def _note(self, number: int) -> None:
+        if self.received is None:
+            self.received = signal.SIGTERM if number == signal.SIGINT else number
+            self.start_grace_time(self.received)
+            for client in list(self._clients):
+                client.on_signal()
+
+    def _watch_from_a_thread(self) -> None:
+        """Python runs no handler while the main thread is stuck in native code."""
+
+        def watch() -> None:
+            for (number,) in iter(lambda: os.read(reader, 1), b""):
+                if signal.getsignal(number) == self._handle and _asks_to_leave(number):
+                    self._note(number)
+            os.close(reader)
+
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        self._wakeup_fd = writer
+        if (theirs := signal.set_wakeup_fd(writer)) != -1:
+            signal.set_wakeup_fd(theirs)
+        threading.Thread(target=watch, name="stability-signals", daemon=True).start()
+
+    def _restore(self) -> None:
+        for number, handler in self._replaced.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)
+        self._replaced = {}
+        if self._wakeup_fd is not None:
+            if (theirs := signal.set_wakeup_fd(-1)) != self._wakeup_fd:
+                signal.set_wakeup_fd(theirs)
+            os.close(self._wakeup_fd)
+            self._wakeup_fd = None
+
+    def _forget(self) -> None:
+        """A forked child is no rank: it dies of a signal, and does not report one to its parent."""
+        self._clients.clear()
+        self._restore()
+        self.received, self._timers = None, []
+
+    def _stop_timers(self) -> None:
+        timers, self._timers = self._timers, []
+        for timer in timers:
+            timer.cancel()
+
+
+def _asks_to_leave(number: int) -> bool:
+    parent = multiprocessing.parent_process()
+    return number != signal.SIGINT or (parent is not None and os.getppid() != parent.pid)
+
+
+def _enforce(number: int, seconds: float) -> None:
+    name = signal.Signals(number).name
+    logging.error(f"Stability guard: {seconds:g} s have passed since {name}; exiting as it is.")
+    os._exit(exit_code(number))
+
+
+SIGNALS = Signals()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=SIGNALS._forget)

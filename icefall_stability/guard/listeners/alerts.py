@@ -1,0 +1,52 @@
+"""The user's ``alert_command``, which is started and never waited for."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shlex
+import subprocess
+import tempfile
+import time
+
+from ...events import Event, Finished
+
+_MOST_AT_ONCE = 16
+"""A storm of incidents must not fill the machine with processes."""
+_TIME_LIMIT = 120.0
+"""Seconds after which a command makes room for the next."""
+
+
+class AlertCommand:
+    """It gets each incident and the verdict, as JSON on its standard input."""
+
+    def __init__(self, command: str) -> None:
+        self._words = shlex.split(command)
+        self._running: dict[subprocess.Popen[bytes], float] = {}
+
+    def __call__(self, event: Event) -> None:
+        self._reap()
+        if event.level < logging.WARNING and not isinstance(event, Finished):
+            return
+        if len(self._running) >= _MOST_AT_ONCE and not event.is_urgent:
+            return logging.warning("Stability guard: alert_command is busy; one alert is dropped.")
+        with tempfile.TemporaryFile() as text:  # unlike a pipe, it needs no reader
+            text.write(json.dumps(event.as_json(), default=str).encode() + b"\n")
+            text.seek(0)
+            quiet = subprocess.DEVNULL
+            try:
+                process = subprocess.Popen(
+                    self._words, stdin=text, stdout=quiet, stderr=quiet, start_new_session=True
+                )
+            except OSError as error:
+                return logging.error(f"Stability guard: alert_command did not start: {error}")
+        self._running[process] = time.monotonic()
+
+    def _reap(self) -> None:
+        for process, started in list(self._running.items()):
+            if process.poll() is not None:
+                del self._running[process]
+                if process.returncode:
+                    logging.error(f"Stability guard: alert_command gave {process.returncode}.")
+            elif time.monotonic() - started > _TIME_LIMIT:
+                process.kill()
