@@ -18,7 +18,8 @@ RNN_TYPES: dict[str, Callable[..., nn.RNNBase]] = {
 class DeepSpeech2(nn.Module):
     """Maps fbank frames to CTC log-probabilities, one for every four frames.
 
-    Padding reaches neither an utterance's output nor BatchNorm's statistics.
+    Padding reaches neither an utterance's output nor BatchNorm's statistics. Under bf16 the RNN
+    layers run in fp32.
 
     Args:
       vocab_size: The number of tokens, with the blank.
@@ -98,6 +99,13 @@ class _RnnLayer(nn.Module):
         self.norm = nn.BatchNorm1d(hidden_size)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        if x.dtype != torch.bfloat16:
+            return self._both_ways(x, lengths)
+        # Autocast gives cuDNN's RNNs fp16 even when asked for bf16, and no scaler is on to help.
+        with torch.autocast(x.device.type, enabled=False):
+            return self._both_ways(x.to(next(self.parameters())), lengths).bfloat16()
+
+    def _both_ways(self, x: Tensor, lengths: Tensor) -> Tensor:
         rows = torch.arange(len(x), device=x.device)[:, None]
         mirrored = (lengths[:, None] - 1 - torch.arange(x.size(1), device=x.device)) % x.size(1)
         both = self.onward(x)[0] + self.backward(x[rows, mirrored])[0][rows, mirrored]

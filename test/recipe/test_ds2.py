@@ -36,3 +36,22 @@ def test_a_layer_equals_torchs_bidirectional_lstm():
     both, _ = pad_packed_sequence(reference(pack_padded_sequence(x, lengths, True))[0], True)
 
     torch.testing.assert_close(layer(x, lengths), both[..., :8] + both[..., 8:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rnn_type", RNN_TYPES)
+def test_under_bf16_every_rnn_runs_in_fp32_outside_autocast(rnn_type):
+    """On CUDA, autocast would hand them to cuDNN in fp16."""
+    model, seen = DeepSpeech2(5, 4, 8, 2, rnn_type), []
+
+    def note(module, inputs, outputs):
+        seen.append((outputs[0].dtype, (torch.ones(1, 1) @ torch.ones(1, 1)).dtype))
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.RNNBase):
+            module.register_forward_hook(note)
+    with torch.autocast("cpu", torch.bfloat16):
+        log_probs, _ = model(torch.randn(2, 40, 80), torch.tensor([40, 21]))
+    log_probs.sum().backward()
+
+    assert seen == [(torch.float32, torch.float32)] * 4
+    assert all(p.grad.isfinite().all() for p in model.parameters())
