@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import socket
 from collections.abc import Iterator, Sequence
@@ -122,6 +123,18 @@ def buckets(tensors: Sequence[Tensor], first_bytes: int = BUCKET_BYTES) -> Itera
                 bucket, room = [], BUCKET_BYTES
         if bucket:
             yield bucket
+
+
+def own_gpu() -> torch.device | None:
+    """This rank's GPU under NCCL, for a caller that has no tensor to go by.
+
+    icefall's ``setup_dist(use_ddp_launch=True)`` does not call ``set_device``. Every rank's current
+    device is then GPU 0, and NCCL refuses ranks that share one.
+    """
+    if not (dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl"):
+        return None
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    return torch.device("cuda", torch.cuda.current_device() or local_rank)
 
 
 def scatter(flat: Tensor, bucket: Sequence[Tensor]) -> None:

@@ -99,14 +99,14 @@ def reduce_metrics(metrics: Any, model: Any) -> None:
     """
     from .distributed import RankGroup
 
-    ranks = RankGroup()
-    if ranks.world_size == 1:
+    if RankGroup().world_size == 1:
         return
-    keys = ranks.gather(list(metrics))
+    device = next(model.parameters()).device
+    keys = RankGroup(device).gather(list(metrics))
     for key in (key for theirs in keys for key in theirs):
         metrics.setdefault(key, 0)
     if metrics:
-        metrics.reduce(next(model.parameters()).device)
+        metrics.reduce(device)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed import RankGroup
+from ..distributed import RankGroup, own_gpu
 from ..err import InputError, StabilityError, check_version
 from ..files import atomic_write
 from .folder import newest_first, next_save_order, prune
@@ -99,7 +99,7 @@ def load_latest_checkpoint(exp_dir: str | Path) -> dict[str, Any] | None:
     >>> load_latest_checkpoint("a-new-exp-dir") is None
     True
     """
-    return RankGroup().on_rank_zero(lambda: _latest(Path(exp_dir)))
+    return RankGroup(own_gpu()).on_rank_zero(lambda: _latest(Path(exp_dir)))
 
 
 def average_checkpoints(filenames: Sequence[str | Path]) -> dict[str, torch.Tensor]:
