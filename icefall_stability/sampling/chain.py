@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lhotse import CutSet
+from lhotse.serialization import deserialize_item
 
 from .manifest import ManifestReader
 
@@ -80,7 +81,7 @@ def survey(node: Any) -> Traits:
     if isinstance(node, (list, tuple, dict)):
         return Traits()
     kind = _kind(node)
-    if kind == "LazyManifestIterator" and _is_path(node.path):
+    if _is_manifest_file(node):
         size = os.path.getsize(node.path) if os.path.isfile(node.path) else 0
         return Traits(manifest_bytes=size * (5 if str(node.path).endswith(".gz") else 1))
     field = _input_field(node)
@@ -113,7 +114,7 @@ def copy_for_pass(node: Any, epoch: int, rng: random.Random, shared: bool) -> An
     if isinstance(node, CutSet):
         return CutSet(copy_for_pass(node.data, epoch, rng, shared))
     kind = _kind(node)
-    if kind == "LazyManifestIterator" and _is_path(node.path):
+    if _is_manifest_file(node):
         return ManifestReader(node)
     field = _input_field(node)
     if not field and kind != "LazySharIterator":
@@ -153,8 +154,16 @@ def _input_field(node: Any) -> str:
     return next((field for field in fields if field in vars(node)), "")
 
 
-def _is_path(path: Any) -> bool:
-    return isinstance(path, (str, os.PathLike)) and str(path) != "-"
+def _is_manifest_file(node: Any) -> bool:
+    """One whose cuts are read as they stand, with or without lhotse 2's index."""
+    if _kind(node) == "LazyIndexedManifestIterator":
+        decodes_as_usual = getattr(node, "_decode", deserialize_item) is deserialize_item
+        plain = decodes_as_usual and not (
+            node.shuffle or getattr(node, "skip_decode_errors", False)
+        )
+    else:
+        plain = _kind(node) == "LazyManifestIterator"
+    return plain and isinstance(node.path, (str, os.PathLike)) and str(node.path) != "-"
 
 
 def _is_steady(mapper: Any) -> bool:

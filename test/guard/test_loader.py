@@ -1,10 +1,13 @@
 """``guard.batches`` on real lhotse cuts, features on disk and worker processes."""
 
+import itertools
+
 import numpy as np
 import pytest
 from lhotse import CutSet, Features, MonoCut, SupervisionSegment
 from lhotse.dataset import (
     DynamicBucketingSampler,
+    DynamicCutSampler,
     IterableDatasetWrapper,
     K2SpeechRecognitionDataset,
 )
@@ -118,3 +121,28 @@ def test_making_up_takes_a_new_order_and_resumes_exactly(rig, cuts, kind, worker
     second = rig(first.exp_dir, checkpoint=first.checkpoint())
     assert train(second, sampler_state) == seen[-3:]
     assert second.fingerprint() == whole.fingerprint()
+
+
+@pytest.mark.skipif(not hasattr(CutSet, "has_constant_time_access"), reason="needs lhotse 2")
+@pytest.mark.parametrize(
+    "kind", [StableBucketingSampler, DynamicBucketingSampler, DynamicCutSampler]
+)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_indexed_manifest_resumes_exactly(run, cuts, tmp_path, monkeypatch, kind, workers):
+    def from_state(state=None, stop=None):
+        source = CutSet.from_file(tmp_path / "cuts.jsonl", indexed=True)
+        buckets = {} if kind is DynamicCutSampler else {"num_buckets": 2}
+        sampler, seen = kind(source, max_duration=1.5, shuffle=True, **buckets), []
+        if state:
+            sampler.load_state_dict(state)
+        for batch in itertools.islice(run.guard.batches(load(sampler, num_workers=workers)), stop):
+            seen.append(ids(batch))
+        return seen, sampler.state_dict()
+
+    monkeypatch.setattr("icefall_stability.guard.local.indexed._BATCHES_A_STATE", 4)
+    cuts.to_file(tmp_path / "cuts.jsonl")
+    pieces, state = [], None
+    for stop in (3, 1, 7, None):
+        seen, state = from_state(state, stop)
+        pieces += seen
+    assert pieces == from_state()[0] and sorted(sum(pieces, [])) == sorted(cuts.ids)

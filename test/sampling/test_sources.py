@@ -56,6 +56,18 @@ CHAINS = {
 }
 
 
+@pytest.mark.skipif(not hasattr(CutSet, "has_constant_time_access"), reason="needs lhotse 2")
+def test_a_manifest_with_lhotses_index_is_planned_as_one_without(tmp_path):
+    make_cuts([1 + n % 17 for n in range(300)]).to_file(tmp_path / "cuts.jsonl")
+
+    def batches(indexed):
+        parts = [CutSet.from_file(tmp_path / "cuts.jsonl", indexed=indexed) for _ in range(2)]
+        cuts = (parts[0] + parts[1].perturb_speed(0.9)).filter(lambda cut: cut.duration > 2)
+        return [list(batch.ids) for batch in sample(cuts, buffer_size=30)]
+
+    assert batches(indexed=True) == batches(indexed=False)
+
+
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_source_is_read_again_only_if_it_can_change(cuts, name):
     chain, passes = CHAINS[name]

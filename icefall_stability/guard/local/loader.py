@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..policy.quarantine import KeptOut
 from .batch import CutBatch, SelectRows
 from .dataset import FINDINGS, Findings, ForgivingDataset
+from .indexed import IndexedSampler, is_indexed
 
 _EPOCHS_A_PASS = 100_000
 """A further pass takes the order of an epoch so much later, which no run gets to."""
@@ -95,6 +96,9 @@ class Loaders:
         sampler: Any = next((p for p in (*parts[:3], loader) if hasattr(p, "set_epoch")), None)
         epoch = getattr(sampler, "epoch", None)
         if epoch is not None:
+            if hasattr(sampler, "allow_iter_to_reset_state"):
+                sampler.allow_iter_to_reset_state()  # once restored, lhotse 2 ignores set_epoch
+            epoch %= _EPOCHS_A_PASS
             sampler.set_epoch(epoch + number * _EPOCHS_A_PASS)
         try:
             if _has_twin(loader):
@@ -135,5 +139,5 @@ def _twin(loader: Any, sampler: Any = None) -> tuple[DataLoader, ForgivingDatase
         return DataLoader(source, **options), dataset
     sampler = loader.sampler if sampler is None else sampler
     if not hasattr(sampler, "track") and hasattr(sampler, "diagnostics"):
-        sampler = _Counted(sampler)
+        sampler = IndexedSampler(sampler) if is_indexed(sampler) else _Counted(sampler)
     return DataLoader(dataset, sampler=sampler, **options), dataset
