@@ -26,7 +26,7 @@ def is_indexed(sampler: Any) -> bool:
 
 
 class IndexedSampler:
-    """While batches are fetched ahead, it answers for the sampler's ``state_dict()``."""
+    """During a pass it answers for the sampler's ``state_dict()``."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
@@ -58,7 +58,7 @@ class IndexedSampler:
     def _state_dict(self) -> dict[str, Any]:
         """It outlives a loop that was left early, until the sampler is put to other use."""
         sampler = self._sampler
-        if not self._ahead or sampler.diagnostics.current_epoch_stats is not self._this_pass:
+        if sampler.diagnostics.current_epoch_stats is not self._this_pass:
             return type(sampler).state_dict(sampler)
         state, since = copy.deepcopy(self._consumed)
         stats = state["diagnostics"]["stats_per_epoch"]
