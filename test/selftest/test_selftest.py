@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from icefall_stability import Guard, GuardConfig, InputError
 from icefall_stability.cli import main
@@ -64,6 +65,26 @@ def test_a_row_fails_with_a_guard_that_does_otherwise(bench, monkeypatch, row, s
     monkeypatch.setattr(loops, "Guard", partial(Guard, config=GuardConfig(**setting)))
     with pytest.raises(Failed, match=message):
         row(bench)
+
+
+class DiesOfABadIndex(TorchDispatchMode):
+    """A simulated assert: the guilty call returns, and every later one raises."""
+
+    dead = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.dead:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        try:
+            return op(*args, **(kwargs or {}))
+        except IndexError:
+            self.dead = True
+            return args[0]
+
+
+def test_the_assert_row_on_a_simulated_dying_device(bench):
+    with DiesOfABadIndex():
+        assert "8 cuts were recorded" in faults.index_out_of_range(bench)
 
 
 def test_the_assert_row_fails_where_the_device_lives_on(bench):
