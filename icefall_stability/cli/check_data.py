@@ -84,8 +84,9 @@ def run(args: argparse.Namespace) -> int:
     for manifest in manifests:
         if not manifest.lhotse_opens_it():
             print(
-                f"Note: {manifest.path} has blank lines or is not plain UTF-8, so lhotse will"
-                " refuse it. It reads the copy that --write-clean makes.",
+                f"Note: {manifest.path} has blank lines, is not plain UTF-8 or is not what its"
+                " extension says, so lhotse will refuse it. It reads the copy that"
+                " --write-clean makes.",
                 file=sys.stderr,
             )
     assumed = {key: getattr(args, key) for key in ("bpe_model", "loss", "read_data", "no_text")}

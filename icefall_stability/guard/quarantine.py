@@ -66,7 +66,7 @@ class QuarantineFile:
     def _lines(self) -> Iterator[tuple[str, str | None, str]]:
         """Each line as the present version has it, with its cut ID and its comment."""
         version = 1
-        for number, line in enumerate(read_text(self._path).splitlines(), start=1):
+        for number, line in enumerate(self._text().splitlines(), start=1):
             cut_id, note = _split(line)
             if not cut_id and (stated := _VERSION_NOTE.match(note)):
                 version = int(stated[1])
@@ -82,6 +82,12 @@ class QuarantineFile:
                     f"{self._path}:{number}: {line.strip()} begins with a quote, but is not one "
                     'JSON string. Write it as "take #2", and any comment after a #.'
                 )
+
+    def _text(self) -> str:
+        try:
+            return read_text(self._path)
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self._path} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
     def _edit(self, add: Mapping[str, str], drop: Collection[str] = ()) -> None:
         """Edit the file as it is now, so that what the user wrote in it stays."""

@@ -24,7 +24,8 @@ class ManifestReader:
         number = 0
         try:
             with open_best(self.path, "rb") as lines:
-                for number, line in enumerate(lines, start=1):
+                each = (part for line in lines for part in line.splitlines())  # a lone CR ends one
+                for number, line in enumerate(each, start=1):
                     yield from self._cuts_on(line, number)
         except (EOFError, zlib.error) as error:
             raise InputError(

@@ -133,6 +133,13 @@ def test_a_note_on_what_only_lhotse_refuses(tmp_path, capsys, head, noted):
     assert ("lhotse will refuse" in capsys.readouterr().err) == noted
 
 
+@pytest.mark.parametrize("name, noted", [("cuts.json", False), ("cuts.jsonl", True)])
+def test_a_note_on_an_array_under_the_wrong_name(tmp_path, capsys, name, noted):
+    (tmp_path / name).write_text(json.dumps([cut.to_dict() for cut in make_corpus()]))
+    main(["check-data", str(tmp_path / name)])
+    assert ("lhotse will refuse" in capsys.readouterr().err) == noted
+
+
 def test_a_truncated_gzip_keeps_what_came_before(check_data, tmp_path):
     (tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress(jsonl(make_corpus()).encode())[:-200])
     report = check_data(tmp_path / "cuts.jsonl.gz")

@@ -118,6 +118,17 @@ def test_the_odd_recording(check_data, tmp_path, corpora, odd):
     assert dataset_raises(tmp_path / "my cuts.jsonl", OnTheFlyFeatures(Fbank()))
 
 
+def test_integers_with_a_decimal_point(check_data, tmp_path, corpora):
+    first, *others = corpora["features"]
+    odd = fastcopy(first, features=fastcopy(first.features, num_features=80.0))
+    assert (
+        named(check_data([odd])) == named(check_data([odd, *others])) == {("cut-0", "invalid_cut")}
+    )
+    assert named(check_data([fastcopy(corpora["audio"][0], channel=0.0)])) == {
+        ("cut-0", "invalid_cut")
+    }
+
+
 def test_most_cuts_decide_what_is_loaded_unless_the_flag_does(check_data, corpora):
     no_audio = corpora["features"][0].drop_recording()
     no_audio.features = fastcopy(no_audio.features, recording_id="cut-0")

@@ -232,6 +232,12 @@ def test_any_id_survives_the_file(tmp_path_factory, names):
     assert file.read({}) == notes
 
 
+def test_a_file_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "bad.txt").write_text("café-1\n", "cp1252")
+    with pytest.raises(InputError, match="bad.txt is not UTF-8"):
+        read_quarantine(tmp_path / "bad.txt")
+
+
 def test_quotes_are_part_of_an_id_in_version_1(rig, tmp_path):
     path = tmp_path / "stability" / "quarantine.txt"
     path.parent.mkdir()

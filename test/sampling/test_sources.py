@@ -188,9 +188,10 @@ def test_a_full_spool_disk_is_named_and_leaves_no_file(cuts, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz"])
-def test_a_bom_crlf_and_blank_lines_read_as_a_clean_file(cuts, manifest, tmp_path, make, suffix):
+@pytest.mark.parametrize("end", [b"\r\n \r\n", b"\r"])
+def test_a_bom_and_any_line_ends_read_as_a_clean_file(cuts, manifest, tmp_path, make, suffix, end):
     text = gzip.decompress(manifest.read_bytes())
-    text = codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n \r\n") + b"\n"
+    text = codecs.BOM_UTF8 + text.replace(b"\n", end) + b"\n"
     path = tmp_path / f"as saved{suffix}"
     path.write_bytes(gzip.compress(text) if suffix.endswith("gz") else text)
     assert ids(make(CutSet.from_jsonl_lazy(path).filter(lambda _: True))) == ids(make(cuts))

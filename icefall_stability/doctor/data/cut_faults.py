@@ -120,6 +120,9 @@ def _source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:
             or end - features.start - features.duration > _FEATURES_END_SLACK * features.frame_shift
         ):
             found["features"] = _outside(part, "features", features.start, features.end)
+        if features is not None and not isinstance(features.num_features, int):  # 80.0, say
+            message = f"its num_features is {features.num_features!r:.50}, not an integer"
+            found["features"] = Fault("invalid_cut", ERROR, message)
         if features is not None and features.storage_type == "shar" and "features" not in tars:
             found["features"] = _NO_TAR
         if recording is None:
@@ -127,6 +130,10 @@ def _source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:
         over = end - recording.duration
         if over > 0 and (over > part.duration or over > get_audio_duration_mismatch_tolerance()):
             found["audio"] = _outside(part, "audio", 0, recording.duration)
+        if isinstance(part.channel, float):
+            found["audio"] = Fault(
+                "invalid_cut", ERROR, f"its channel {part.channel} is no integer"
+            )
         for audio in recording.sources:
             if audio.type == "shar" and "recording" not in tars:
                 found["audio"] = _NO_TAR

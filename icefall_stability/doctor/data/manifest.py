@@ -42,7 +42,7 @@ class Manifest:
         self.corpus = str(Path(path).parent) if self.shar else path
         """The same for all manifests whose cuts are known to share batches."""
         self.num_lines = 0
-        self.has_blank_lines = False
+        self.has_blank_lines = self.is_array = False
         self.damage: str | None = None
         """Why the file ended early, if it did."""
 
@@ -74,6 +74,7 @@ class Manifest:
                 if not line:
                     self.has_blank_lines = True
                 elif first and line.startswith("["):
+                    self.is_array = True
                     yield from self._array(chain([""] * (number - 1), [line], lines))
                 else:
                     first = False
@@ -82,9 +83,11 @@ class Manifest:
             self.damage = str(error)
 
     def lhotse_opens_it(self) -> bool:
-        """lhotse takes plain UTF-8 without blank lines, compressed only as the name says."""
+        """lhotse takes plain UTF-8 without blank lines, in just the form that the name says."""
         from lhotse.serialization import open_best
 
+        if (".json" if self.is_array else ".jsonl") not in Path(self.path).suffixes:
+            return False
         try:
             with open_best(self.path) as file:
                 return file.read(1) != "\ufeff" and not self.has_blank_lines
