@@ -36,5 +36,5 @@ def milliseconds(in_quarantine: int, steps: int = 100) -> float:
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    for count in (0, 50_000):
-        print(f"{count} in quarantine: {milliseconds(count):.1f} ms")
+    empty, large = milliseconds(0), milliseconds(50_000)
+    print(f"Empty: {empty:.1f} ms. With 50,000: {large:.1f} ms, or {large / empty:.2f} times that.")
