@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 from dataclasses import fields
 
-from .. import InputError
+from .. import GuardConfig, InputError
 from ..recipe.flags import add_switch, add_work_dir, needing_extra
 from ..recipe.settings import Settings, check_flags, flag
 
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(
                 flag(spec.name), type=type(spec.default), metavar=metavar, help=summary
             )
+    GuardConfig.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,5 +67,6 @@ def run(args: argparse.Namespace) -> int:
         start_epoch=args.start_epoch,
         start_batch=args.start_batch,
         **given,
+        **{name: value for name, value in vars(args).items() if name.startswith("guard_")},
     )
     return 0

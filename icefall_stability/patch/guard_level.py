@@ -33,6 +33,7 @@ from .syntax import (
     uses,
 )
 from .training_step import Gate, TrainingStep, read_step
+from .unattended import make_unattended
 from .validation import guard_validation
 
 BY_HAND = """\
@@ -40,6 +41,7 @@ Once the optimizer, the scheduler and the scaler are loaded:
     guard = Guard(model, optimizer, scheduler, scaler, exp_dir=params.exp_dir,
                   params=params, model_avg=model_avg, amp_dtype=...)
     guard.resume(checkpoints)
+    guard.resume_unfinished()
 In the loop, in place of autocast, backward(), the steps and zero_grad():
     for batch_idx, batch in enumerate(guard.batches(train_dl)):
         params.batch_idx_train += 1
@@ -56,6 +58,7 @@ def add_guard(edit: LevelEdit) -> None:
         edit.commit()
     if loop := find_guarded_loop(edit.script):
         complete_loop(edit)
+        make_unattended(edit)
         guard_validation(edit, {loop.function.name, loop.setup.name}, loop.guard, loop.optional)
 
 

@@ -15,7 +15,7 @@ PACKAGE = "icefall_stability"
 ERROR_HELPER = "raise_grad_scale_is_too_small_error"
 
 _PUBLIC_NAMES = {"Guard", "GuardConfig", "StableBucketingSampler", "check_grad_scale"}
-_PUBLIC_NAMES |= {ERROR_HELPER, "guarded_scan", "reduce_metrics"}
+_PUBLIC_NAMES |= {ERROR_HELPER, "forwarding_signals", "guarded_scan", "reduce_metrics"}
 
 
 def package_names(script: Script) -> set[str]:

@@ -63,9 +63,11 @@ def build_guard(
     scheduler: Any,
     scaler: Any,
     params: dict[str, Any],
+    **told: Any,
 ) -> Guard:
     half = torch.float16 if settings.use_fp16 else torch.bfloat16
-    config = GuardConfig(
+    config = GuardConfig.from_params(
+        params,
         clip_norm=settings.clip_norm or None,
         clip_running=settings.clip_running or None,
         accumulate=settings.accumulate,
@@ -79,6 +81,7 @@ def build_guard(
         params=params,
         amp_dtype=half if settings.use_fp16 or settings.use_bf16 else None,
         config=config,
+        **told,
     )
 
 

@@ -61,7 +61,8 @@ class Progress:
 def failure_to_learn(progress: Progress, untrained_loss: float | None, steps: int) -> str | None:
     """What is wrong with a finished model that is no better than it was before training."""
     limit = _LEARNT if steps >= _TIME_TO_LEARN else _HARMED
-    if untrained_loss is None or progress.valid_loss < limit * untrained_loss:
+    is_stale = bool(progress.updates_since_validation)  # a signal has cut the last one short
+    if untrained_loss is None or is_stale or progress.valid_loss < limit * untrained_loss:
         return None
     return (
         f"Its validation loss is {progress.valid_loss:.4g}, no better than the untrained model's"

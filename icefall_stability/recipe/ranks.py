@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from .. import InputError, StabilityError, TrainingAborted, atomic_write
+from .. import InputError, StabilityError, TrainingAborted, atomic_write, forwarding_signals
 from .features import usable_cores
 
 
@@ -73,7 +73,8 @@ def _name_this_attempt(store: Any, this_rank: int, size: int) -> str:
 def _spawn(work: Callable[[], None], processes: int, folder: Path) -> None:
     _check_gpus(processes)
     try:
-        torch.multiprocessing.spawn(_child, (work, processes, folder), nprocs=processes)
+        with forwarding_signals():
+            torch.multiprocessing.spawn(_child, (work, processes, folder), nprocs=processes)
     except torch.multiprocessing.ProcessExitedException as error:
         if not any(folder.glob("*.error")):
             raise StabilityError(f"A rank died: {error}. Run the same command to go on.") from None

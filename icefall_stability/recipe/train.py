@@ -51,7 +51,7 @@ def train(
       faults: From :mod:`icefall_stability.testing`, to inject. Their ``step`` counts batches
         from 1 through the whole run, and no rollback rewinds it.
       console: Whether the log also goes to standard error.
-      given: Any fields of :class:`Settings`.
+      given: Any fields of :class:`Settings`, and ``guard_<field>`` for any of ``GuardConfig``.
 
     Raises:
       TrainingAborted: The guard has given up, or the model ends no better than untrained.
@@ -79,11 +79,16 @@ def _run(
         earlier = saved_settings(checkpoint, corpus) if checkpoint else {}
         progress = Progress.of(checkpoint) if checkpoint else Progress()
         on_gpu = ranks.device().type == "cuda"
+        of_guard = {name: value for name, value in given.items() if name.startswith("guard_")}
+        given = {name: value for name, value in given.items() if name not in of_guard}
         settings = resolve(given, earlier, corpus, group.world_size, on_gpu)
 
+        replays = bool(of_guard.get("guard_replay"))
+        if replays:
+            progress = Progress(updates_since_validation=0)
         steps = checkpoint["batch_idx_train"] if checkpoint else 0
         untrained_loss = checkpoint.get("untrained_loss") if checkpoint else None
-        if progress.epochs_done >= settings.num_epochs:
+        if progress.epochs_done >= settings.num_epochs and not replays:
             if progress.updates_since_validation is not None and (
                 problem := failure_to_learn(progress, untrained_loss, steps)
             ):
@@ -92,6 +97,7 @@ def _run(
         else:
             params = {
                 **as_params(settings, corpus),
+                **of_guard,
                 "exp_dir": str(exp_dir),
                 "world_size": group.world_size,
                 "start_batch": 0,
@@ -104,14 +110,15 @@ def _run(
             logging.info(json.dumps(params, indent=2, sort_keys=True), extra=FILE_ONLY)
             logging.info(f"Device: {ranks.device()}")
             logging.info(f"Settings for {corpus.hours:.2f} h of speech: {settings.as_flags()}")
-            trainer = Trainer(settings, corpus, params, progress, checkpoint, faults)
-            del checkpoint
-            size = sum(map(torch.numel, trainer.model.parameters()))
-            logging.info(f"Number of model parameters: {size}")
+            writer = None
             if settings.tensorboard and group.rank == 0:
                 from torch.utils.tensorboard import SummaryWriter
 
-                trainer.writer = stack.enter_context(SummaryWriter(str(exp_dir / "tensorboard")))
+                writer = stack.enter_context(SummaryWriter(str(exp_dir / "tensorboard")))
+            trainer = Trainer(settings, corpus, params, progress, checkpoint, faults, writer)
+            del checkpoint
+            size = sum(map(torch.numel, trainer.model.parameters()))
+            logging.info(f"Number of model parameters: {size}")
             trainer.run()
         logging.info("Done!")
         if math.isfinite(progress.best_loss):

@@ -42,11 +42,13 @@ class Trainer:
         progress: Progress,
         checkpoint: dict[str, Any] | None,
         faults: Sequence[Fault] = (),
+        writer: Any = None,
     ) -> None:
         self.settings, self.params, self.progress = settings, params, progress
         self.exp_dir = Path(params["exp_dir"])
         self.group = RankGroup()
-        self.writer: Any = None
+        self.writer = writer
+        self.is_leaving = False
         tokenizer = load_tokenizer(corpus.tokenizer)
         self.loss = Loss(settings.loss, tokenizer)
         torch.manual_seed(settings.seed)
@@ -60,7 +62,14 @@ class Trainer:
         if checkpoint is not None:
             self._load(checkpoint)
         self.guard = build_guard(
-            settings, self.model, self.optimizer, self.scheduler, self.scaler, params
+            settings,
+            self.model,
+            self.optimizer,
+            self.scheduler,
+            self.scaler,
+            params,
+            tb_writer=writer,
+            listeners=[self._on_event],
         )
         self.guard.resume(checkpoint)
         self.faults = faults
@@ -68,7 +77,7 @@ class Trainer:
     def run(self) -> None:
         """Train up to the last epoch."""
         progress = self.progress
-        if progress.updates_since_validation is None:
+        if self._missed_validation():
             self._validate()
             if not self.params["batch_idx_train"]:
                 self.params["untrained_loss"] = progress.valid_loss
@@ -88,6 +97,19 @@ class Trainer:
                 )
         untrained_loss, steps = self.params["untrained_loss"], self.params["batch_idx_train"]
         self.guard.finish(failure_to_learn(progress, untrained_loss, steps))
+
+    def _missed_validation(self) -> bool:
+        """The first one, or one that a signal has cut short."""
+        since = self.progress.updates_since_validation
+        due_after = self.settings.valid_interval if self.progress.batches_done else 1
+        return since is None or since >= due_after
+
+    def _on_event(self, event: Any) -> None:
+        """After a signal the guard saves ``params`` in a checkpoint, and exits."""
+        if event.kind == "signal":
+            self.is_leaving = True
+            ours = {**vars(self.progress), "hidden_states": [self.hidden.state()]}
+            self.params["progress"] = ours
 
     def _train_one_epoch(self, epoch: int) -> None:
         settings, progress = self.settings, self.progress
@@ -141,8 +163,9 @@ class Trainer:
             count / self.settings.accumulate / max(self.settings.warmup_steps, 1), 1
         )
         self.params["batch_idx_train"] += 1
-        self.progress.batches_seen += 1
-        step = self.guard.step(*inject(self.faults, self.progress.batches_seen, batch, self.loss))
+        number = self.progress.batches_seen + 1
+        step = self.guard.step(*inject(self.faults, number, batch, self.loss))
+        self.progress.batches_seen = number
         check_grad_scale(self.scaler, batch_idx, params=self.params)
         return step
 
@@ -178,11 +201,13 @@ class Trainer:
 
     def _validate(self) -> None:
         progress, epoch = self.progress, self.params["cur_epoch"]
-        progress.updates_since_validation = 0
         self.group.broadcast(list(self.model.buffers()))  # judge the model that rank 0 saves
         self.model.eval()
         mine = self.guard.validate(self.valid_dl, self.loss)
         self.model.train()
+        if any(self.group.gather(self.is_leaving)):
+            return  # it was cut short, and is still due
+        progress.updates_since_validation = 0
         info = sum(map(Metrics, self.group.gather(dict(mine or {}))), Metrics())
         logging.info(f"Epoch {epoch}, validation: {info}")
         self._write("train/valid_", info.per_frame())
