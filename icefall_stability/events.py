@@ -50,6 +50,22 @@ class Cause(str, Enum):
     IDLE = "idle"
 
 
+class FailureKind(str, Enum):
+    """What a failure's record is filed under."""
+
+    RANGE = "range"
+    RUNAWAY = "runaway"
+    ACCIDENT = "accident"
+    OTHER = "other"
+
+
+FAILURE_KINDS = {
+    FailureKind.RANGE: "Kind: range; values have left that of half precision.",
+    FailureKind.RUNAWAY: "Kind: runaway; base_lr was too high.",
+    FailureKind.ACCIDENT: "Kind: accident; nothing points to base_lr.",
+}
+
+
 class Phase(str, Enum):
     """What a rank is busy with."""
 
@@ -242,12 +258,14 @@ class PrecisionChanged(Event):
     kind, keys = "precision_change", "fp32_blocks"
     fp32_blocks: Sequence[str]
     """Those that are added; none for a change to bf16."""
+    explanation: str = ""
 
     def __str__(self) -> str:
         blocks = ", ".join(block or "the whole model" for block in self.fp32_blocks)
         return (
             "The model is healthy, but has outgrown half precision. Training goes on "
             f"{f'with {blocks} in fp32' if blocks else 'in bf16'}, at the same rate."
+            f"{_below(self.explanation)}"
         )
 
 
@@ -345,12 +363,13 @@ class RateCut(Event):
     base_lr: float
     ratio: float
     growth: float
+    explanation: str = ""
 
     def __str__(self) -> str:
         return (
             f"The model is running away: its gradient norm has grown {self.growth:.2g}-fold, and "
             f"its loss is {self.ratio:.3g} times that of the best snapshot. Training goes on from "
-            f"here, base_lr {self.base_lr_before:g} -> {self.base_lr:g}."
+            f"here, base_lr {self.base_lr_before:g} -> {self.base_lr:g}.{_below(self.explanation)}"
         )
 
 
@@ -364,6 +383,7 @@ class RolledBack(Event):
     module: str | None
     warm_up: int
     set_aside: Sequence[str]
+    explanation: str = ""
 
     def __str__(self) -> str:
         rate = f"with a warm-up of {self.warm_up} updates" if self.warm_up else "unchanged"
@@ -371,6 +391,7 @@ class RolledBack(Event):
         return (
             f"{CAUSES[self.cause]}{first_seen(self.module)}. Back to step {self.to_step}, base_lr "
             f"{self.base_lr_before:g} -> {self.base_lr:g}, {rate}.{moved}"
+            f"{_below(self.explanation)}"
         )
 
 
@@ -533,6 +554,24 @@ class FatalBatch(_OfCuts):
 
 
 @dataclass(frozen=True)
+class Would(_OfCuts):
+    kind, keys = "would", "would cuts"
+    would: str
+    """The kind of incident that a guarded run would have had."""
+    message: str
+
+    def __str__(self) -> str:
+        return f"Watching only, so nothing is done. A guarded run would have had: {self.message}"
+
+
+@dataclass(frozen=True)
+class WouldAtTheEnd(Would):
+    """It stands in for the verdict."""
+
+    is_urgent = True
+
+
+@dataclass(frozen=True)
 class GoingOn(Event):
     kind, keys, level = "going_on", "checkpoint", logging.INFO
     checkpoint: str
@@ -630,6 +669,10 @@ class RateJumped(Event):
             f"THE LEARNING RATE JUMPED ON LOAD, from {self.before:.3g} to {self.now:.3g}. Restore "
             "the scheduler's state and batch_idx_train, unless this is what you meant."
         )
+
+
+def _below(text: str) -> str:
+    return text and f"\n  {text}"
 
 
 def first_seen(module: str | None) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Callable, NamedTuple
 
 from ..distributed import RankGroup
 from ..err import StabilityError
@@ -56,15 +57,26 @@ class Agreement:
         """What this rank's loader and validation have found since the last step."""
 
     def gradient(
-        self, batch: CutBatch, loss_fn: LossFn, state: State, step: int, snapshot_gone: bool
+        self,
+        batch: CutBatch,
+        loss_fn: LossFn,
+        state: State,
+        step: int,
+        snapshot_gone: bool,
+        first_pass: Callable[[CutBatch, Sequence[int], LossFn], Pass] | None = None,
     ) -> tuple[Pass, Gradient]:
-        """Leave this rank's gradient in ``.grad``. Returns its pass, and what all have seen."""
+        """Leave this rank's gradient in ``.grad``. Returns its pass, and what all have seen.
+
+        Args:
+          first_pass: Makes the first try, if that is not to be the usual one.
+        """
         forward, mine, self.news = self._forward, self.news, RankReport()
         known = [size[:2] for size in too_big(state, step)] if state.too_big else []
         forward.begin(known, state.precision)
         rows, bad_input = forward.screen(batch, self._admit(batch, loss_fn, state, mine))
         mine.bad_data += bad_input
-        own = forward.run(batch, rows, loss_fn, backward=True, first_try=True)
+        run = first_pass or partial(forward.run, backward=True, first_try=True)
+        own = run(batch, rows, loss_fn)
         forward.gradients.reducer.send_rest()
         has_news = bool(mine.bad_data or mine.validation or forward.too_big[len(known) :])
         has_news = has_news or bool(mine.working or mine.still_bad or mine.load_errors)

@@ -9,6 +9,7 @@ from . import state as stored
 from .policy.actions import Done
 from .policy.decide import decide
 from .policy.state import Setup, State
+from .policy.watching import decide_watching
 from .script import Script
 
 
@@ -28,12 +29,13 @@ class Control:
         self._script = script
         self._act = act
         self.tell = tell
+        self._decide = decide_watching if setup.config.watch_only else decide
 
     def settle(self, observation: Any) -> Done:
         """Decide and act until nothing is left to do. Each action may bring a new observation."""
         try:
             while True:
-                self.state, actions, events = decide(observation, self.state, self.setup)
+                self.state, actions, events = self._decide(observation, self.state, self.setup)
                 for event in events:
                     self.tell(event)
                 for action in actions:

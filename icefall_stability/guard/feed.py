@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..distributed import RankGroup
+from ..events import LoadFailed, Would, one_line
 from .agreement import Agreement
 from .control import Control
-from .local.batch import CutBatch
+from .local.batch import CutBatch, describe
 from .local.dataset import Findings
 from .local.loader import Loaders
 from .policy import observations as seen
@@ -49,9 +50,16 @@ class Feed:
         if start_at and sampler is not None:
             _restore(sampler, start_at)
         self._sampler = None
-        for batch in self._loaders.iterate(loader, self._kept_out()):
-            self.drawn, self._sampler = self.drawn + 1, sampler
-            yield from self._hand_over(*batch)
+        try:
+            for batch in self._loaders.iterate(loader, self._kept_out()):
+                self.drawn, self._sampler = self.drawn + 1, sampler
+                yield from self._hand_over(*batch)
+        except Exception as error:
+            if self._control.setup.config.watch_only:
+                step = self._control.state.progress.step
+                words = f"a search for the cut that does not load. {one_line(describe(error))}"
+                self._control.tell(Would(step, (), LoadFailed.kind, words))
+            raise
 
     def further_pass(self, loader: Any) -> Iterator[Any]:
         """In a new order, until no step is owed."""
@@ -94,7 +102,7 @@ class Feed:
         if found.bad and self._ranks.world_size == 1:
             control.settle(seen.Unreadable(found.bad, batch.shape()))
         quarantine, began = control.state.quarantine, control.state.epoch_began_at
-        held = {} if control.setup.config.watch_only else batch.among(quarantine.notes)
+        held = batch.among(quarantine.notes)
         if self._listed_met is not None:
             self._listed_met.update(found.met, *held.values())
         kept = [

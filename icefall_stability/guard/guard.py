@@ -8,6 +8,7 @@ import signal
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
@@ -16,7 +17,7 @@ from torch import nn
 
 from .. import events
 from ..distributed import RankGroup
-from ..err import InputError, TrainingAborted
+from ..err import InputError
 from ..events import CutFault, Event
 from ..lr.backoff import is_scaled_adam
 from . import state as stored
@@ -30,6 +31,9 @@ from .act.trials import Trials
 from .agreement import Agreement, RankLeaves
 from .config import GuardConfig
 from .control import Control
+from .explain import replay
+from .explain.history import History
+from .explain.records import FailureRecords
 from .feed import Feed
 from .job import restart
 from .job.job import Job
@@ -42,14 +46,17 @@ from .local.loader import Loaders
 from .local.tensors import BuffersAndRng
 from .local.validation import Validator
 from .policy import observations as seen
-from .policy.actions import Done, Rejection
+from .policy.actions import Done
 from .policy.quarantine import KeptOut
 from .policy.resume import fresh
 from .policy.state import Launch, Setup, State
+from .policy.updates import clipping_limit
 from .quarantine import FILENAME, QuarantineFile
 from .script import Script
-from .step import NoInfo, Step, outcome
+from .step import Step
+from .stepper import Stepper
 from .supported import check_model, check_optimizer, unwrapped
+from .watching import StockStep, stock_validation
 
 _HEARTBEAT_EVERY = 50
 """Steps between two points of the guard's curves, as between icefall's log lines."""
@@ -123,9 +130,8 @@ class Guard:
         rollbacks = Rollbacks(ranks, models, optimization, schedule, snapshots, script)
         parts = (optimizer, scheduler, scaler)
         restarts = self._restarts = Restarts(ranks, models, parts, snapshots.exp_dir, script)
-        executor = Executor(
-            ranks, forward, auditor, optimization, schedule, script, trials, rollbacks, restarts
-        )
+        history = History(bare, device)
+        records = FailureRecords(ranks, bare, history, folder)
         self._agreement = Agreement(ranks, forward, auditor)
         self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
         self._select_rows = select_rows
@@ -142,12 +148,26 @@ class Guard:
         tell = self._tell = Audience(
             ranks.rank, folder, config, script.params, lambda: control.state, tb_writer, listeners
         )
+        acting = (ranks, forward, auditor, optimization, schedule, script, trials, rollbacks)
+        executor = Executor(*acting, restarts, records, tell)
         control = self._control = Control(state, setup, script, executor.run, tell)
         self._settle = control.settle
         job = self._job = Job(config, folder, ranks, tell, lambda: control.state.progress.step)
         tell.own += [job, *[self._quarantine_file] * (ranks.rank == 0)]
-        self._feed = Feed(Loaders(select_rows, job.fetch), control, self._agreement, ranks)
-        self._dev_loaders = Loaders(select_rows, job.fetch_for_validation)
+        forgives = not config.watch_only
+        self._feed = Feed(
+            Loaders(select_rows, job.fetch, forgives), control, self._agreement, ranks
+        )
+        self._dev_loaders = Loaders(select_rows, job.fetch_for_validation, forgives)
+        stepping = (control, script, self._agreement, forward, optimization, auditor)
+        stepper = Stepper(*stepping, None if ranks.rank else history, records)
+        self._take_step: Callable[..., Step] = stepper.guarded
+        if config.watch_only:
+            stock = self._stock = StockStep(ranks, forward, optimization, schedule, script)
+            self._take_step = partial(stepper.watched, stock)
+        self._to_replay = replay.load(config.replay) if config.replay else None
+        if self._to_replay and "batch_idx_train" in script.params:  # schedules follow it
+            script.params["batch_idx_train"] = self._to_replay["step"] - 1
         self._begun = self._resumed = self._claimed = self._in_batches = False
         self._settings, self._why_anew = script.settings(), ""
         self._rollbacks_on_disk = self._steps_taken = self._epochs_begun = self._began_at = 0
@@ -196,6 +216,9 @@ class Guard:
         >>> n, guard.rollbacks  # the four steps that were lost are made up
         (14, 1)
         """
+        if self._to_replay:
+            yield from loader
+            return
         self._claim_exp_dir()
         self._in_batches = True
         try:
@@ -222,6 +245,11 @@ class Guard:
           TrainingAborted: Recovery has failed. The message is a report.
           SystemExit: A signal has asked the run to leave, and it has been saved.
         """
+        if self._to_replay:
+            report = replay.replay(self._to_replay, self._forward, loss_fn)
+            if self._ranks.rank == 0:
+                print(report)
+            raise SystemExit(0)
         if self._job.signal and not self._in_batches:
             self._leave(between_steps=True)
         self._begin(in_step=True)
@@ -232,7 +260,7 @@ class Guard:
             if not self._job.take(step, rows):
                 self._tell_rank_zero(events.FatalBatch(step, rows.all_names(), self._ranks.rank))
                 rows = CutBatch(empty_batch())
-            return self._step(step, rows, loss_fn, update)
+            return self._take_step(step, rows, loss_fn, update, self._before_step())
         except RankLeaves:
             self._forward.undo()
             self._leave(between_steps=False)
@@ -276,6 +304,9 @@ class Guard:
 
         Checkpoints hold no gradients, so call it before you save if you want exact resume.
         """
+        if self._setup.config.watch_only and self._optimization.held:
+            self._stock.update(clipping_limit(self._state, self._setup))
+            return True
         return bool(self._optimization.held) and self._settle(seen.Flushed()).applied
 
     def discard(self) -> None:
@@ -292,6 +323,9 @@ class Guard:
           The summed info, or the summed loss if there is no info. None if most cuts failed,
           or if a signal has asked the run to leave.
         """
+        if self._setup.config.watch_only:
+            batches = (b.batch for b, _ in self._dev_loaders.iterate(loader, KeptOut()))
+            return stock_validation(self._forward.model, batches, loss_fn)
         try:
             total, loss = self._validator.total(
                 self._dev_loaders.iterate(loader, KeptOut()), loss_fn
@@ -384,36 +418,15 @@ class Guard:
     def _state(self) -> State:
         return self._control.state
 
-    def _step(self, step: int, rows: CutBatch, loss_fn: LossFn, update: bool | None) -> Step:
-        """Observe, and then decide and act until the step is done."""
-        state, optimization = self._state, self._optimization
-        gone = self._ranks.rank == 0 and self._snapshots.newest_is_gone(state)
-        self._write_history()
-        if optimization.refresh():  # a module was added
-            self._forward.buffers = BuffersAndRng(self._forward.model, optimization.device)
-            gone = True
-        is_full = optimization.held + 1 >= self._setup.config.accumulate
-        optimization.begin_step(is_full if update is None else update)
-        own, gradient = self._agreement.gradient(rows, loss_fn, state, step, gone)
-        saves = self._script.is_due("save_every_n", step)
-        done = self._settle(
-            gradient._replace(
-                held=optimization.held,
-                completes_update=is_full if update is None else update,
-                may_be_saved=saves or self._script.is_due("average_period", step),
-            )
-        )
-        if update and optimization.held:  # this batch was rejected; the others still count
-            flushed = self._settle(seen.Flushed())
-            done = flushed if flushed.reason else done._replace(applied=True)
-        if done.raises:
-            raise own.error or TrainingAborted(done.raises)
-        if saves or done.reason is Rejection.DIVERGENCE:
-            self._auditor.note_save()
-        if self._steps_taken % _HEARTBEAT_EVERY == 1:
+    def _before_step(self) -> bool:
+        """Returns whether the newest snapshot no longer serves."""
+        if self._steps_taken % _HEARTBEAT_EVERY == 0:
             self._tell(events.Heartbeat(self._state.progress.step))
-        info = own.info if own.loss is not None else NoInfo()
-        return outcome(done, gradient.loss, info, optimization.last_norm)
+        self._write_history()
+        if self._optimization.refresh():  # a module was added
+            self._forward.buffers = BuffersAndRng(self._forward.model, self._optimization.device)
+            return True
+        return self._ranks.rank == 0 and self._snapshots.newest_is_gone(self._state)
 
     def _epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
         script, feed, steps_before = self._script, self._feed, self._steps_taken

@@ -107,7 +107,7 @@ def warming_up(state):
         (warming_up, 2.5, None, None),
         (warming_up, 20, 100, "Audit"),
         (growing, 1.1, None, None),
-        (growing, 1.3, 50, "SetRate Done"),
+        (growing, 1.3, 50, "SetRate Explain Done"),
         (growing, 3, 50, "Audit"),
     ],
 )

@@ -77,6 +77,20 @@ def test_a_rank_killed_while_lost_steps_are_made_up(work_dir, tmp_path):
         assert same_weights(tmp_path / "whole" / name, tmp_path / "cut" / name)
 
 
+def test_sigterm_to_the_parent_of_two_ranks_loses_no_step(work_dir, tmp_path):
+    settings = {**RUN, "world_size": 2, "save_every_n": 1000}
+    train(work_dir, tmp_path / "whole", **settings)
+    flags = as_flags({**settings, "work_dir": work_dir, "exp_dir": tmp_path / "cut"})
+    command = [*COMMAND, "train", *flags]
+    with subprocess.Popen(command, env=ENV, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Epoch 2, batch 1," in line for line in process.stderr)
+        process.terminate()
+        assert "was stopped by SIGTERM" in process.stderr.read() and process.wait() == 143
+    train(work_dir, tmp_path / "cut", **settings)
+    assert same_weights(tmp_path / "whole" / "epoch-3.pt", tmp_path / "cut" / "epoch-3.pt")
+    assert log_of(tmp_path / "cut").count("Epoch 2, batch 1,") == 2  # once on each rank
+
+
 def test_a_run_that_is_extended_equals_a_long_one(work_dir, tmp_path):
     train(work_dir, tmp_path / "whole", **QUICK, num_epochs=2)
     for epochs in (1, 2):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from typing import Any, Callable
 
 from ...distributed import RankGroup
-from ...events import Cause
+from ...events import Cause, Event
+from ..explain.records import FailureRecords
 from ..local.audit import Auditor
 from ..local.forward import Forward
 from ..policy import actions as do
 from ..policy import observations as seen
+from ..policy.remedies import diagnosis
 from ..policy.state import State
 from ..script import Script
 from .optimization import Optimization
@@ -33,6 +37,8 @@ class Executor:
         trials: Trials,
         rollbacks: Rollbacks,
         restarts: Restarts,
+        records: FailureRecords,
+        tell: Callable[[Event], None],
     ) -> None:
         self._ranks = ranks
         self._forward = forward
@@ -42,9 +48,12 @@ class Executor:
         self._script = script
         self._trials = trials
         self._rollbacks = rollbacks
+        self._records = records
+        self._tell = tell
         self._handlers: dict[type, Callable[[Any, State], Any]] = {
             do.Hold: self._hold,
             do.Update: self._update,
+            do.LookAtUpdate: self._look_at_update,
             do.ShrinkScale: self._shrink_scale,
             do.Discard: self._discard,
             do.CheckWeights: lambda action, _: seen.WeightsChecked(trials.flaw(), action.outcome),
@@ -52,12 +61,13 @@ class Executor:
             do.Audit: trials.audit,
             do.TryWeights: trials.try_weights,
             do.SaveSnapshot: self._save_snapshot,
-            do.RollBack: rollbacks.roll_back,
+            do.RollBack: self._roll_back,
+            do.Explain: self._explain,
             do.WriteEpoch: rollbacks.write_epoch,
             do.FollowEpochs: lambda action, _: schedule.follow(script.epoch, action.epoch),
             do.SetStep: lambda _, state: script.rewind(state.progress.step, {}),
             do.SetRate: lambda action, state: schedule.enforce(state.history.base_lr, *action),
-            do.Stop: rollbacks.stop,
+            do.Stop: self._stop,
             do.Abort: rollbacks.abort,
             do.SaveToLeave: restarts.save,
             do.Leave: restarts.leave,
@@ -84,6 +94,28 @@ class Executor:
         schedule.after_update()
         flaw = self._trials.flaw() if action.check_weights else None
         return seen.Updated(before, schedule.rates(base_lr), norm, flaw)
+
+    def _look_at_update(self, action: do.LookAtUpdate, state: State) -> seen.Updated:
+        self._auditor.keep_batch()
+        rates, norm = (
+            self._schedule.rates(state.history.base_lr),
+            float(self._optimization.last_norm),
+        )
+        return seen.Updated(
+            rates, rates, norm if math.isfinite(norm) else None, self._trials.flaw()
+        )
+
+    def _roll_back(self, action: do.RollBack, state: State) -> seen.Restored:
+        explanation = self._records.keep(diagnosis(action))
+        return self._rollbacks.roll_back(action, state)._replace(explanation=explanation)
+
+    def _stop(self, action: do.Stop, state: State) -> seen.Stopped:
+        explanation = self._records.keep(diagnosis(action))
+        return self._rollbacks.stop(action, state)._replace(explanation=explanation)
+
+    def _explain(self, action: do.Explain, state: State) -> None:
+        explanation = self._records.keep(action.diagnosis)
+        self._tell(dataclasses.replace(action.event, explanation=explanation))
 
     def _shrink_scale(self, action: do.ShrinkScale, state: State) -> None:
         self._share_buffers()

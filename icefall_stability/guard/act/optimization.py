@@ -146,12 +146,13 @@ class Optimization:
         if self._ranks.world_size > 1:
             self.reducer.average(self.parameters, [p for p in self.parameters if p in self._used])
         scale, may_overflow = self._held_scale, self.held > 1 and self._held_scale > _LARGE_SCALE
+        may_overflow = may_overflow or (config.watch_only and self.scaling)
         self.drop_held()
         if self.scaling:
             self.scaler.unscale_(self._optimizer)
 
         measured: float | Tensor = norm
-        if accumulated or self._ranks.world_size > 1:
+        if accumulated or self._ranks.world_size > 1 or config.watch_only:
             measured = total_norm(self._grads(), self.device)
         if limit < math.inf and (torch.is_tensor(measured) or measured > _SURELY_UNDER * limit):
             self._clip(measured, limit, scale)

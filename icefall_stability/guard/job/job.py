@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Callable, TypeVar
 
 from ...distributed import RankGroup
-from ...events import Aborted, DeviceDead, Event, Finished, Phase, Preempted
+from ...events import Aborted, DeviceDead, Event, Finished, Phase, Preempted, WouldAtTheEnd
 from ...files import Unwritable, sole_writer
 from ..config import GuardConfig
 from ..local.batch import CutBatch
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 _TIME_TO_SAVE_THE_LAST_EPOCH = 10.0
 """Seconds of grace after the verdict. A program may go on to other work, and must stay killable."""
+_WAIT_FOR_THE_LOCK = 10.0
+"""Seconds. The loader's workers of a killed job hold it for up to five."""
 _LOCKS: weakref.WeakValueDictionary[Path, contextlib.ExitStack] = weakref.WeakValueDictionary()
 """The guards of one process share a folder's lock."""
 
@@ -85,7 +87,7 @@ class Job:
         self._deaths.put_down()  # a launcher ends the other ranks of one that has died
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, (Finished, Aborted, Preempted, DeviceDead)):
+        if isinstance(event, (Finished, WouldAtTheEnd, Aborted, Preempted, DeviceDead)):
             self._over, self._lock = True, None
             self._watchdog.rest()
             self.grace_time = min(self.grace_time, _TIME_TO_SAVE_THE_LAST_EPOCH)
@@ -119,5 +121,5 @@ class Job:
         if self._lock is None:
             lock = contextlib.ExitStack()
             with contextlib.suppress(Unwritable):  # the run goes on, with its snapshots in memory
-                lock.enter_context(sole_writer(folder))
+                lock.enter_context(sole_writer(folder, _WAIT_FOR_THE_LOCK))
             self._lock = _LOCKS[folder.resolve()] = lock

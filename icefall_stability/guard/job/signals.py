@@ -39,6 +39,7 @@ class Signals:
         self.received: int | None = None
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
         self._replaced: dict[int, Any] = {}
+        self._parent = 0
         self._fetching = False
         self._timers: list[threading.Timer] = []
         self._wakeup_fd: int | None = None
@@ -48,6 +49,7 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         self._clients.add(client)
+        self._parent = os.getppid()
         defaults: dict[int, Any] = dict.fromkeys(PREEMPTING, signal.SIG_DFL)
         if multiprocessing.parent_process():  # mp.spawn has its death sent to us as SIGINT
             defaults[signal.SIGINT] = signal.default_int_handler
@@ -93,7 +95,7 @@ class Signals:
         self._stop_timers()
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not (self._clients and _asks_to_leave(number)):
+        if not (self._clients and self._asks_to_leave(number)):
             if number == signal.SIGINT:
                 raise KeyboardInterrupt
             self._restore()
@@ -104,6 +106,9 @@ class Signals:
         if self._fetching:
             self._fetching = False
             raise Interrupted
+
+    def _asks_to_leave(self, number: int) -> bool:
+        return number != signal.SIGINT or os.getppid() != self._parent
 
     def _note(self, number: int) -> None:
         if self.received is None:
@@ -117,7 +122,7 @@ class Signals:
 
         def watch() -> None:
             for (number,) in iter(lambda: os.read(reader, 1), b""):
-                if signal.getsignal(number) == self._handle and _asks_to_leave(number):
+                if signal.getsignal(number) == self._handle and self._asks_to_leave(number):
                     self._note(number)
             os.close(reader)
 
@@ -149,11 +154,6 @@ class Signals:
         timers, self._timers = self._timers, []
         for timer in timers:
             timer.cancel()
-
-
-def _asks_to_leave(number: int) -> bool:
-    parent = multiprocessing.parent_process()
-    return number != signal.SIGINT or (parent is not None and os.getppid() != parent.pid)
 
 
 def _enforce(number: int, seconds: float) -> None:

@@ -42,6 +42,8 @@ class Audience:
             self._displays.append(StatusFile(folder / "status.json", state))
         if tb_writer is not None and rank == 0:
             self._displays.append(TensorBoard(tb_writer, state))
+        if config.replay:  # it leaves the run's files alone
+            self._records, self._displays = [], []
         self._users = [InBackground(listener) for listener in users]
         self.own: list[Listener] = []
         """Parts of the guard that follow the events."""

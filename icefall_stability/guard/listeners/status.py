@@ -8,7 +8,16 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from ...events import STATUS_VERSION, Aborted, DeviceDead, Event, Finished, Heartbeat, Preempted
+from ...events import (
+    STATUS_VERSION,
+    Aborted,
+    DeviceDead,
+    Event,
+    Finished,
+    Heartbeat,
+    Preempted,
+    WouldAtTheEnd,
+)
 from ...files import atomic_write
 from ..policy.state import State
 
@@ -35,6 +44,8 @@ class StatusFile:
         if isinstance(event, Finished):
             self._verdict = event
             phase, checkpoint = "finished", event.checkpoint
+        elif isinstance(event, WouldAtTheEnd):
+            self._verdict, phase = event, "finished"
         elif isinstance(event, Aborted):
             phase, checkpoint = "stopped", event.last_good_checkpoint
         elif isinstance(event, Preempted):

@@ -142,6 +142,7 @@ class Forward:
         autocast: bool = True,
         fp32: bool = False,
         first_try: bool = False,
+        splits: bool = True,
     ) -> Pass:
         """The loss of these rows, with its gradient left in ``.grad``. Errors are returned.
 
@@ -150,6 +151,7 @@ class Forward:
           fp32: Also override an autocast that is inside ``loss_fn``.
           first_try: This is the pass of a healthy step. The batch is lent, not copied, and the
             gradient is sent to the other ranks as it comes.
+          splits: Whether to go on in pieces after running out of memory.
         """
         # Only a training pass in the run's own precision says what will fit next time.
         too_big = self.too_big if backward and not fp32 else list(self.too_big)
@@ -178,7 +180,9 @@ class Forward:
                     out = part = None
             surely = is_out_of_memory(result.error)
             perhaps = isinstance(result.error, RuntimeError) and not surely
-            if not (surely or (perhaps and _PERHAPS_TOO_BIG.search(str(result.error)))):
+            if not splits or not (
+                surely or (perhaps and _PERHAPS_TOO_BIG.search(str(result.error)))
+            ):
                 return result
             self.undo(backward)
             gc.collect()

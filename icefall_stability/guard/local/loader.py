@@ -66,18 +66,25 @@ class Loaders:
     """Keeps a forgiving twin of each DataLoader, so that persistent workers persist.
 
     Args:
+      forgives: If not, each loader is iterated as the stock loop does it.
       fetch: Is put directly around each loader, inside whatever counts its batches.
     """
 
     def __init__(
-        self, select_rows: SelectRows | None, fetch: Callable[[Iterable[Any]], Iterator[Any]]
+        self,
+        select_rows: SelectRows | None,
+        fetch: Callable[[Iterable[Any]], Iterator[Any]],
+        forgives: bool,
     ) -> None:
+        self._forgives = forgives
         self._fetch = fetch
         self._select_rows = select_rows
         self._twins: Any = weakref.WeakKeyDictionary()
 
     def iterate(self, loader: Any, kept_out: KeptOut) -> Iterator[tuple[CutBatch, Findings]]:
         """Each batch, with what loading it has shown."""
+        if not self._forgives:
+            return self._unpack(self._fetch(loader))
         if _has_twin(loader):
             if loader not in self._twins or _is_outdated(kept_out, *self._twins[loader]):
                 self._twins[loader] = _twin(loader)

@@ -79,9 +79,15 @@ class BuffersAndRng:
         """Make this the point to return to."""
         live = (owner[key] for owner, key, _ in self._slots)
         self._saved = [(t, None if t is None else t.clone()) for t in live]
-        self._random = (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        if self._has_generator:
-            self._device_random = backend(self._device).get_rng_state(self._device)
+        on_device = (
+            backend(self._device).get_rng_state(self._device) if self._has_generator else None
+        )
+        self.generators = (
+            random.getstate(),
+            np.random.get_state(),
+            torch.get_rng_state(),
+            on_device,
+        )
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
@@ -92,11 +98,12 @@ class BuffersAndRng:
     def restore(self) -> None:
         """Return buffers and random state to the mark: a retry then equals a first try."""
         self.restore_buffers()
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        torch.set_rng_state(self._random[2])
-        if self._has_generator:
-            backend(self._device).set_rng_state(self._device_random, self._device)
+        of_python, of_numpy, of_torch, on_device = self.generators
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)
+        if self._has_generator and on_device is not None:
+            backend(self._device).set_rng_state(on_device, self._device)
 
 
 @contextlib.contextmanager

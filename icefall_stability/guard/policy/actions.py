@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from ...events import Cause, Event
+from ...events import Cause, Event, FailureKind
 from .state import RollbackRecord, Snapshot, State
 
 
@@ -57,6 +57,26 @@ class Failure(NamedTuple):
     """It is evidence against the rate by itself."""
     last_chance: bool = False
     """Training is over, so nothing can be made up."""
+
+
+class Diagnosis(NamedTuple):
+    """What a failure's record says of it."""
+
+    event: str
+    kind: FailureKind
+    cause: str
+    first_non_finite: str | None = None
+
+
+class Explain(NamedTuple):
+    """Keep a record, and tell the event with what that shows."""
+
+    event: Any
+    diagnosis: Diagnosis
+
+
+class LookAtUpdate(NamedTuple):
+    """The stock loop has made it. Gives ``Updated``."""
 
 
 class Hold(NamedTuple):

@@ -59,10 +59,10 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
     at_best = ratio < LIMITS.as_good
     state = state.with_progress(health=health.audited(not suspect, at_best))
     if best is None or not suspect:
-        state, told = precision.after_good_audit(state._replace(suspicion=None), growing)
-        if suspicion:
-            told.append(events.Cleared(state.progress.step, ratio))
-        return snapshots.take_if_due(state, setup, overdue=bool(suspicion)).after(events=told)
+        state, explain = precision.after_good_audit(state._replace(suspicion=None), growing)
+        cleared = [events.Cleared(state.progress.step, ratio)] if suspicion else []
+        decision = snapshots.take_if_due(state, setup, overdue=bool(suspicion))
+        return decision.after(*explain, events=cleared)
 
     # The worse the weights, the sooner the patience runs out.
     before = suspicion or Suspicion(updates, sudden, health.loss)

@@ -91,6 +91,12 @@ class Gradient(NamedTuple):
     """On rank 0."""
 
 
+class Unwatched(NamedTuple):
+    """Under ``watch_only``: a step that has not been judged."""
+
+    step: int
+
+
 class Validated(NamedTuple):
     """This rank's own: it only sets what the next step tells the others."""
 
@@ -204,6 +210,7 @@ class Restored(NamedTuple):
     set_aside: Sequence[str] = ()
     epochs: Sequence[tuple[int, int]] = ()
     """(epoch, step) of the epochs' files among those."""
+    explanation: str = ""
 
 
 class Stopped(NamedTuple):
@@ -220,6 +227,7 @@ class Stopped(NamedTuple):
     facts: Sequence[str]
     """What a maintainer would ask for."""
     quarantine_file: str
+    explanation: str = ""
 
 
 class Signalled(NamedTuple):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ... import events
-from ...events import Event
+from ...events import CAUSES, Cause, FailureKind
+from .actions import Diagnosis, Explain
 from .observations import Gradient
 from .state import Precision, State
 from .thresholds import LIMITS
@@ -24,7 +25,7 @@ def after_overflow(seen: Gradient, state: State) -> State:
     return state._replace(precision=precision)
 
 
-def after_good_audit(state: State, growing: bool) -> tuple[State, list[Event]]:
+def after_good_audit(state: State, growing: bool) -> tuple[State, list[Explain]]:
     """More range would only hide a runaway, so it is given while the gradient norm is flat."""
     old = state.precision
     if len(old.overflows) < LIMITS.overflows_that_recur:
@@ -33,4 +34,6 @@ def after_good_audit(state: State, growing: bool) -> tuple[State, list[Event]]:
         return state._replace(precision=old._replace(overflows=())), []
     added = () if old.bf16_would_do else old.guilty
     new = Precision(old.bf16 or old.bf16_would_do, tuple(sorted({*old.fp32_blocks, *added})))
-    return state._replace(precision=new), [events.PrecisionChanged(state.progress.step, added)]
+    told = events.PrecisionChanged(state.progress.step, added)
+    diagnosis = Diagnosis(told.kind, FailureKind.RANGE, CAUSES[Cause.PRECISION])
+    return state._replace(precision=new), [Explain(told, diagnosis)]

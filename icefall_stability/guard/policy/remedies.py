@@ -6,14 +6,16 @@ import math
 from collections.abc import Collection
 
 from ... import events
-from ...events import Cause, CutFault, Event
+from ...events import CAUSES, Cause, CutFault, Event, FailureKind
 from ...lr.backoff import LADDER_FLOOR, LADDER_TOP, lowered, on_ladder
 from . import make_up, report, snapshots
 from .actions import (
     Abort,
     Audit,
     Decision,
+    Diagnosis,
     Done,
+    Explain,
     Failure,
     Obstacle,
     Rejection,
@@ -91,7 +93,8 @@ def cut_rate(failure: Failure, ratio: float, state: State, setup: Setup) -> Deci
     told = events.RateCut(state.progress.step, old, new, ratio, health.norm / health.lowest_norm)
     state = state.with_progress(health=health.audited(sound=False, at_best=True))
     state = state._replace(history=state.history._replace(base_lr=new), suspicion=None)
-    return Decision(state, (SetRate(old, old), Done(applied=True)), (told,))
+    explain = Explain(told, Diagnosis(told.kind, FailureKind.RUNAWAY, CAUSES[Cause.GROWTH]))
+    return Decision(state, (SetRate(old, old), explain, Done(applied=True)))
 
 
 def stop_as_it_is(failure: Failure, state: State, setup: Setup) -> Decision:
@@ -100,6 +103,20 @@ def stop_as_it_is(failure: Failure, state: State, setup: Setup) -> Decision:
         state, saving, _ = snapshots.take(state, setup)
         return Decision(state, (*saving, Stop(failure, state.snapshots[-1])))
     return Decision(state, (Stop(failure, state.snapshots[-1]),))
+
+
+def diagnosis(action: RollBack | Stop) -> Diagnosis:
+    """The kind of a failure is the evidence that has picked its remedy."""
+    failure, record = action.failure, action.record
+    if isinstance(action, RollBack):
+        event, rate_is_cause = events.RolledBack.kind, action.base_lr < action.record.base_lr
+    else:
+        event, rate_is_cause = events.Aborted.kind, action.rate_is_cause
+    if record is None:
+        return Diagnosis(event, FailureKind.OTHER, CAUSES[failure.cause])
+    kind = FailureKind.RANGE if failure.cause is Cause.PRECISION else FailureKind.ACCIDENT
+    kind = FailureKind.RUNAWAY if rate_is_cause else kind
+    return Diagnosis(event, kind, CAUSES[failure.cause], failure.where)
 
 
 def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
@@ -117,7 +134,7 @@ def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
     was_suspect = state.was_suspect and base_lr == record.base_lr
     state = state._replace(history=history, warm_up=warm_up, make_up=owed, was_suspect=was_suspect)
     about = (record.base_lr, base_lr, failure.cause, failure.where, warm_up, seen.set_aside)
-    told: list[Event] = [events.RolledBack(step, to_step, *about)]
+    told: list[Event] = [events.RolledBack(step, to_step, *about, seen.explanation)]
     state = _pardon(state, step, to_step, MODEL_MAY_BE_AT_FAULT, told)
     return Decision(state, (Done(reason=Rejection.DIVERGENCE),), told)
 

@@ -188,6 +188,9 @@ class State(NamedTuple):
     snapshot_gone: bool = False
     """The newest is missing, or is of a smaller model."""
     finished_at: int | None = None
+    silent_until: int = 0
+    """This and the next are for ``watch_only``. A step, before which nothing is judged."""
+    is_ending: bool = False
 
     @property
     def lr(self) -> float:

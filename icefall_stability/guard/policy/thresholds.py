@@ -214,6 +214,9 @@ class Thresholds:
     storage_pardon: int = 200
     """Steps before a stop for bad data, whose unreadable cuts may be the storage's fault."""
 
+    silent_after_remedy: int = 1000
+    """Steps that ``watch_only`` leaves unjudged after a remedy that it has only reported."""
+
     # Resuming
 
     lr_jump: float = 1.5

@@ -15,12 +15,8 @@ from .thresholds import LIMITS
 
 def update(state: State, setup: Setup, seen: Gradient | None) -> Decision:
     """Apply what is held. ``seen`` is the batch that completes it, unless this is a flush."""
-    config, progress = setup.config, state.progress
+    progress, clip_to = state.progress, clipping_limit(state, setup)
     lr_factor = min(1, (state.since_rollback + 1) / (state.warm_up + 1))
-    clip_to = config.clip_norm or math.inf
-    if config.clip_running and len(progress.update_norms) >= LIMITS.least_clipping_norms:
-        usual = statistics.median(progress.update_norms)
-        clip_to = min(clip_to, config.clip_running * usual or clip_to)
     # Looking at the new weights makes a device wait, so there it is done only when they may be
     # saved next, or while the run is young or in trouble.
     check = (
@@ -34,6 +30,14 @@ def update(state: State, setup: Setup, seen: Gradient | None) -> Decision:
     progress = progress._replace(updates=progress.updates + 1)
     state = state._replace(progress=progress, since_rollback=state.since_rollback + 1)
     return Decision(state, (Update(lr_factor, clip_to, check, seen.norm if seen else math.nan),))
+
+
+def clipping_limit(state: State, setup: Setup) -> float:
+    config, norms = setup.config, state.progress.update_norms
+    limit = config.clip_norm or math.inf
+    if config.clip_running and len(norms) >= LIMITS.least_clipping_norms:
+        return min(limit, config.clip_running * statistics.median(norms) or limit)
+    return limit
 
 
 def on_flushed(seen: Flushed, state: State, setup: Setup) -> Decision:

@@ -1,0 +1,104 @@
+"""``watch_only`` trains as the stock loop does, faults and all, and says what it would have done."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from icefall_stability.testing import (
+    GradientSpike,
+    InfLoss,
+    LossError,
+    NanInput,
+    OutOfMemory,
+    inject,
+)
+
+from .rig import Eden, Net, Wide, at, ctc, kill_layer, make_unalignable, nan_weight
+
+DROPOUT = partial(Net, dropout=0.2)
+
+
+def side_by_side(rig, steps, faults=list, before=lambda run: None, options=dict, **config):
+    """Returns the watched run, after checking each of its steps against the stock loop's."""
+    prints = {}
+    for watched in (False, True):
+        run = rig(**{"net": DROPOUT, "scheduler": Eden, **options()}, watch_only=True, **config)
+        planted, prints[watched] = faults(), []
+        for _ in range(steps):
+            before(run)
+            if watched:
+                run.step(faults=planted)
+            else:
+                spoilt = inject(planted, run.count + 1, run.next_batch(), ctc)
+                run.stock_step(*spoilt, clip=config.get("clip_norm"))
+            scale = run.scaler and run.scaler.get_scale()
+            prints[watched].append((run.fingerprint(), scale, torch.rand(1).item()))
+    assert prints[True] == prints[False]
+    assert not run.guard.rollbacks and not run.guard.quarantined and run.guard.base_lr == 0.01
+    assert not (run.exp_dir / "stability" / "quarantine.txt").exists()
+    assert {incident["kind"] for incident in run.incidents()} <= {"would", "drift"}
+    return run
+
+
+def would(run):
+    return [incident["would"] for incident in run.incidents("would")]
+
+
+@pytest.mark.parametrize("clip_norm", [None, 5.0])
+def test_a_healthy_run_has_nothing_to_report(rig, clip_norm):
+    run = side_by_side(rig, 60, clip_norm=clip_norm)
+    run.guard.finish()
+    assert not run.incidents() and run.status()["state"] == "finished"
+
+
+def test_a_bad_cut_is_named_and_still_ruins_the_model(rig):
+    run = side_by_side(rig, 30, lambda: [NanInput(cut_id="20-3")])
+    assert would(run) == ["quarantine", "rollback"] and not run.is_finite()
+    assert run.incidents("would")[0]["cuts"] == ["20-3"]
+    run.guard.finish()
+    assert run.status()["state"] == "finished" and "would have" in run.status()["verdict"]
+
+
+def test_in_fp16_the_scaler_alone_deals_with_a_bad_cut(rig, fp16):
+    run = side_by_side(rig, 30, lambda: [InfLoss(cut_id="20-3")], options=fp16)
+    assert would(run) == ["quarantine"] and run.is_finite()
+
+
+def test_a_spike_is_applied(rig):
+    assert would(side_by_side(rig, 50, lambda: [GradientSpike(40)]))[0] == "spike"
+
+
+@pytest.mark.parametrize("fault", [nan_weight, kill_layer])
+def test_a_rollback_is_reported_once(rig, fault):
+    assert would(side_by_side(rig, 150, before=at(110, fault))) == ["rollback"]
+
+
+def test_the_precision_stays(rig, fp16):
+    outgrow = at(60, lambda run: setattr(run.model.gain, "factor", 1e6))
+    run = side_by_side(rig, 70, before=outgrow, options=lambda: {**fp16(), "net": Wide})
+    assert "precision_change" in would(run) and run.model.gain.seen[-1] == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [(OutOfMemory(5), "out_of_memory"), (LossError(cut_id="5-1"), "quarantine")]
+)
+def test_an_error_ends_the_run_as_in_the_stock_loop(rig, fault, kind):
+    run = rig(watch_only=True)
+    run.train(4)
+    with pytest.raises(Exception, match="(?i)inject|out of memory"):
+        run.step(faults=[fault])
+    assert would(run) == [kind]
+
+
+def test_loading_and_validation_forgive_nothing(rig):
+    def loader():
+        yield run.next_batch()
+        raise OSError("no such file")
+
+    run = rig(watch_only=True)
+    assert run.guard.validate([make_unalignable(run.next_batch(), [0])], ctc) == {"cuts": 8}
+    with pytest.raises(OSError, match="no such file"):
+        for batch in run.guard.batches(loader()):
+            run.step(batch)
+    assert would(run) == ["load_error"]
