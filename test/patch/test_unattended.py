@@ -34,7 +34,7 @@ def run(rank, args):
     os.environ["RANK"] = str(rank)
     if args.world_size > 1:
         torch.distributed.init_process_group(
-            "gloo", f"file://{args.exp_dir}-{os.getppid()}", rank=rank, world_size=2
+            "gloo", f"file://{os.getcwd()}/{os.getppid()}", rank=rank, world_size=2
         )
 """,
     ),
