@@ -57,13 +57,16 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
         if isinstance(node, ast.ImportFrom) and node.module != PACKAGE:
             _prune(after, node, stale)
     line = next((s for s in header if getattr(s, "module", "") == PACKAGE), None)
+    indent = after.module.default_indent
     if needed and line and not any(alias.asname or alias.name == "*" for alias in line.names):
-        after.rewrite(line, _import_code(needed | {alias.name for alias in line.names}))
+        after.rewrite(line, _import_code(needed | {alias.name for alias in line.names}, indent))
     elif needed:
         if not header:
             raise Refusal("it has no imports at its top to add ours to")
         body = after.tree.body
-        after.insert_before(body[body.index(header[-1]) + 1], statement(_import_code(needed)))
+        after.insert_before(
+            body[body.index(header[-1]) + 1], statement(_import_code(needed, indent))
+        )
     return after.edited()
 
 
@@ -103,11 +106,11 @@ def _bound(script: Script) -> set[str]:
     return found
 
 
-def _import_code(wanted: Collection[str]) -> str:
+def _import_code(wanted: Collection[str], indent: str) -> str:
     line = f"from {PACKAGE} import {', '.join(sorted(wanted))}"
     if len(line) <= WIDTH:
         return line
-    return f"from {PACKAGE} import (\n" + "".join(f"    {n},\n" for n in sorted(wanted)) + ")"
+    return f"from {PACKAGE} import (\n" + "".join(f"{indent}{n},\n" for n in sorted(wanted)) + ")"
 
 
 def _prune(script: Script, node: ast.ImportFrom, stale: Collection[str]) -> None:

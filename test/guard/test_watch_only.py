@@ -1,4 +1,4 @@
-"""``watch_only`` trains as the stock loop does, faults and all, and says what it would have done."""
+"""``watch_only`` trains as the stock loop does, even on faults, and says what it would do."""
 
 from functools import partial
 

@@ -351,7 +351,7 @@ def test_a_mean_is_recognised(code):
 def test_what_the_guard_cannot_know_is_pointed_out(change, note):
     result = patch_source(varied(change), ["guard"])
     (said,) = result.levels["guard"].notes
-    assert note in said and "guard.step(" in result.code and "GuardConfig" not in result.code
+    assert note in said and "guard.step(" in result.code and "loss_reduction" not in result.code
     assert ("guard.batches(" in result.code) == ("empty batch" not in note)
     assert ("guard.finish()" in result.code) == ("empty batch" in note)
 
@@ -383,7 +383,9 @@ def test_cudas_autocast_stays_off_where_the_script_finds_no_gpu():
 
 def test_a_script_that_release_0_1_patched_gains_what_it_lacks():
     old = (Path(__file__).parents[1] / "stored/v1/patched/all/train.py.txt").read_text()
-    assert patch_source(old).code == old
+    again = patch_source(old).code
+    assert "guard.resume_unfinished()" in again and "GuardConfig.from_params(params)" in again
+    assert again.count("guard.step(") == 1 and patch_source(again).code == again
     first = 'first = batch["supervisions"]["cut"][0].id\n        batch_size = len'
     old = varied(("guard.batches(train_dl)", "train_dl"), ("batch_size = len", first), code=old)
     new = patch_source(old).code
