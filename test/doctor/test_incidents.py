@@ -2,9 +2,12 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 
+from ..recipe.helpers import ENV
 from .logs import decaying, kinds, learning, make_log
 
 SLURM = "slurmstepd: error: *** JOB 7 CANCELLED AT 2024 DUE TO PREEMPTION ***\n"
@@ -61,3 +64,65 @@ def test_warnings(doctor, kind):
 def test_a_guard_that_only_watches_leaves_a_dead_model_dead(doctor):
     log = told("would", 500, loss=lambda step: learning(step) if step < 500 else math.nan)
     assert kinds(doctor(log)) == ["dead_model", "would"]
+
+
+def test_a_hang_of_a_rank_that_logs_no_batches_can_pass(doctor, tmp_path):
+    (tmp_path / "log-train-0").write_text(make_log(steps=900, done=False, rank=0))
+    for time, status in [("00:05:00", "healthy"), ("00:20:00", "failed")]:
+        said = f"2024-01-01 {time},000 WARNING [log.py:1] (1/2) Stability guard: hang at step 9: ."
+        (tmp_path / "log-train-1").write_text(make_log(steps=0, done=False, rank=1) + said)
+        assert doctor(tmp_path)["status"] == status
+
+
+def test_a_dead_device_is_not_taken_for_an_abort(doctor, tmp_path):
+    (tmp_path / "stability").mkdir()
+    incident = {"version": 1, "time": "2024-01-01 00:00:00", "kind": "dead_device", "step": 9}
+    (tmp_path / "stability" / "incidents.jsonl").write_text(json.dumps({**incident, "message": ""}))
+    (tmp_path / "stability" / "status.json").write_text('{"version": 1, "state": "stopped"}')
+    assert kinds(doctor(tmp_path)) == ["dead_device"]
+
+
+SCRIPT = """
+import logging, signal, sys, time, torch
+from icefall_stability import Guard, GuardConfig
+from test.guard.rig import Net, ctc, make_batch
+
+exp_dir, start = sys.argv[1:]
+form = "%(asctime)s %(levelname)s [train.py:%(lineno)d] %(message)s"
+logging.basicConfig(filename=f"{exp_dir}/log-train-{start}", format=form, level=logging.INFO)
+params = dict(base_lr=0.01, batch_idx_train=0, start_batch=0, start_epoch=1, num_epochs=1)
+logging.info("Training started")
+logging.info(params)
+model = Net()
+optimizer, config = torch.optim.Adam(model.parameters(), 0.01), GuardConfig(hang_timeout=0.5)
+guard = Guard(model, optimizer, exp_dir=exp_dir, params=params, config=config)
+guard.resume_unfinished()
+params["cur_epoch"] = 1
+for n, batch in enumerate(guard.batches([make_batch(n) for n in range(60)])):
+    params["batch_idx_train"] += 1
+    loss = f"loss[loss={guard.step(batch, ctc).loss:.4g}, ]"
+    if n % 5 == 0:
+        logging.info(f"Epoch 1, batch {n}, {loss}, tot_{loss}, lr: 1.00e-02")
+    if (start, n) == ("1", 12):
+        time.sleep(2)
+    if (start, n) == ("1", 32):
+        signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_real_run_hangs_a_while_is_preempted_and_goes_on(doctor, tmp_path):
+    def start(number):
+        command = [sys.executable, "-c", SCRIPT, str(tmp_path), number]
+        return subprocess.run(command, env=ENV, timeout=120).returncode
+
+    assert start("1") != 0
+    for source in (tmp_path, tmp_path / "log-train-1"):
+        report = doctor(source)
+        assert (report["status"], report["preempted"]) == ("healthy", True)
+        assert {"hang", "preempted"} <= set(kinds(report))
+        assert report["last_good_checkpoint"] == str(tmp_path / "checkpoint-33.pt")
+    assert start("2") == 0
+    report = doctor(tmp_path)
+    assert (report["status"], report["preempted"], report["finished"]) == ("healthy", False, True)
+    assert report["last_batch"]["step"] > 50 and kinds(report)[0] == "hang"
+    assert "earlier_failure" not in kinds(report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ...events import DeviceDead, Hung
 from .findings import FAILED, NOTE, Finding
 from .series import LogLine, RankLog
 
@@ -142,7 +143,7 @@ CAUSES = {
     ),
 }
 VAGUE = ("exception", "crash")
-ENDING_INCIDENTS = ("dead_device", "hang")
+ENDING_INCIDENTS = (DeviceDead.kind, Hung.kind)
 """The guard's incidents that are the end of a run, unless training follows."""
 _OF_PREEMPTION = ("terminated", "interrupted", "killed", "lost_rank", "hang", "crash")
 """What a scheduler and a launcher print around a run that was told to stop."""

@@ -163,7 +163,7 @@ def _findings(timeline: Timeline) -> list[Finding]:
         )
     if preempted := timeline.last.preempted:
         message = "The run was pre-empted, and stopped in good order."
-        advice = "Start the same command again to go on."
+        advice = "To go on, run the command that ends its log, which is usually the same one again."
         findings.append(Finding("preempted", NOTE, message, advice, (preempted,)))
     survived = {kind: line for kind, line in timeline.last.survived.items() if kind != "hang"}
     if caught := crash_finding(survived):

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import check_version
-from ...events import STATUS_VERSION, Aborted
+from ...events import STATUS_VERSION, Aborted, DeviceDead
 from ..nesting import parse_json
 from .records import log_lines
 from .series import LogLine, RankLog, Reading
 from .timeline import Timeline
+
+_ENDINGS = {Aborted.kind: "aborted", DeviceDead.kind: "dead_device"}
 
 
 class Abort(NamedTuple):
@@ -27,9 +29,9 @@ class Abort(NamedTuple):
 def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | None) -> None:
     """Note an ending that the exp dir's files tell of, unless the launch came after it."""
     began = (launch.first_line and launch.first_line.time) or ""
-    abort = recorded[-1] if recorded and recorded[-1].value["kind"] == Aborted.kind else None
-    if abort and began <= str(abort.value["time"]):
-        launch.errors.setdefault("aborted", abort.line)
+    ending = recorded[-1] if recorded and recorded[-1].value["kind"] in _ENDINGS else None
+    if ending and began <= str(ending.value["time"]):
+        launch.errors.setdefault(_ENDINGS[ending.value["kind"]], ending.line)
     if status_file is None or began > f"{datetime.fromtimestamp(status_file.stat().st_mtime)}":
         return
     status = _read_status(status_file)
@@ -38,7 +40,7 @@ def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | No
         launch.verdict = launch.verdict or line
     elif status.get("state") == "preempted":
         launch.preempted = launch.preempted or line
-    elif status.get("state") == "stopped" and not abort:  # whose time is surer than a file's
+    elif status.get("state") == "stopped" and not ending:  # whose time is surer than a file's
         launch.errors.setdefault("aborted", line)
 
 

@@ -106,7 +106,7 @@ def find_in_incidents(timeline: Timeline) -> Iterator[Finding]:
             advice = "If it recurs, use another GPU or host."
             yield Finding("dead_device", WARNING, message, advice, (event.line,))
     for event in by_kind["fatal_batch"][-1:]:
-        message = "The guard found a batch on which the process had died."
+        message = "The guard passed over a batch on which the process had died twice."
         yield Finding("fatal_batch", WARNING, message, f"{CHECK_DATA}.", (event.line,))
     if would := by_kind["would"]:
         message = f"The guard only watched. It would have acted {count(len(would), 'time')}."

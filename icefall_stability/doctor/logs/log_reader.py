@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ...events import Aborted, Finished
+from ...events import Aborted, Finished, GoingOn, Hung, Preempted
 from . import messages
 from .crashes import ENDING_INCIDENTS, crash_kind
 from .records import Record, log_lines, split_records
@@ -81,6 +81,7 @@ class LogReader:
                 self._add_batch(start, batch, line)
             elif losses := messages.parse_validation(message):
                 self._add(start, start.validations, losses.total, line, losses.terms)
+                start.errors.pop(Hung.kind, None)
         elif message.startswith("Clipping_scale"):
             self._add(start, start.norms, messages.parse_median_norm(message), line)
         elif message.startswith("Whitening") and "metric=nan" in message:
@@ -95,17 +96,7 @@ class LogReader:
             if "aborted" not in start.errors:  # a script may catch TrainingAborted
                 self._went_on(start)
         elif incident := messages.parse_incident(message):
-            self._add(start, start.incidents, incident, line)
-            head = line._replace(text=record.lines[0][:_QUOTED])
-            if incident["kind"] == Finished.kind:
-                start.verdict = head
-            elif incident["kind"] == Aborted.kind:
-                incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
-                start.errors.setdefault("aborted", head)
-            elif incident["kind"] in ENDING_INCIDENTS:
-                self._note_error(start, incident["kind"], head)
-            elif incident["kind"] == "preempted":
-                start.preempted = head
+            self._add_incident(start, incident, record, line)
         elif found := _SAVE.match(message):
             self._add(start, start.saves, found[1], line)
         elif not start.points and (found := _LOAD.match(message)):
@@ -118,6 +109,26 @@ class LogReader:
             self._note_error(start, kind, line)
         elif not start.points and _PRETRAINED.match(message) and not _NOT_WEIGHTS.search(message):
             start.pretrained = True
+
+    def _add_incident(
+        self, start: RankLog, incident: dict[str, Any], record: Record, line: LogLine
+    ) -> None:
+        self._add(start, start.incidents, incident, line)
+        kind, head = incident["kind"], line._replace(text=record.lines[0][:_QUOTED])
+        if kind == Finished.kind:
+            start.verdict = head
+            start.errors.pop(Hung.kind, None)
+        elif kind == Aborted.kind:
+            incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
+            start.errors.setdefault("aborted", head)
+        elif kind in ENDING_INCIDENTS:
+            self._note_error(start, kind, head)
+        elif kind == Preempted.kind:
+            start.preempted = head
+            if saved := _SAVE.search(record.lines[0]):
+                self._add(start, start.saves, saved[1], head)
+        elif kind == GoingOn.kind and start.params.get("start_batch"):
+            start.params["start_batch"] = 0  # the guard has loaded a later checkpoint
 
     def _read_loose_lines(self, record: Record) -> None:
         harmless, frame = False, ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from ...events import Hung
 from .series import LogLine, RankLog, Reading, Series
 
 _SAME_LAUNCH_SECONDS = 600
@@ -107,13 +108,16 @@ def _merge(ranks: list[RankLog]) -> RankLog:
     """The lowest rank that trained speaks for all; any rank's error counts."""
     lead = min(ranks, key=lambda start: (not start.points, start.rank or 0))
     finished = any(start.finished for start in ranks)
+    trained_until = (lead.points and lead.points[-1].line.time) or ""
     for other in ranks:
         if other is lead:
             continue
         # A traceback is filed under whichever rank logged last, so it may have been outlived.
         outlived = not other.points and bool(lead.points) and other.rank is None
         for kind, line in other.errors.items():
-            (lead.survived if outlived else lead.errors).setdefault(kind, line)
+            # A rank that logs no batches leaves no sign that its hang has passed.
+            passed = kind == Hung.kind and (finished or trained_until > (line.time or "~"))
+            (lead.survived if outlived or passed else lead.errors).setdefault(kind, line)
         lead.verdict = lead.verdict or other.verdict
         lead.preempted = lead.preempted or other.preempted
         lead.without_k2 = lead.without_k2 or other.without_k2
