@@ -116,9 +116,19 @@ def forwarding_signals() -> Iterator[None]:
     Otherwise the parent dies at once, and a scheduler takes that for the end of the job. The
     parent then exits with the ranks' own status. A handler of yours is left in place.
 
-    >>> import torch.multiprocessing as mp
-    >>> with forwarding_signals():
-    ...     mp.spawn(abs, nprocs=1)  # in place of abs, the script's run
+    >>> import subprocess, sys
+    >>> script = '''
+    ... import multiprocessing, os, signal, time
+    ... from icefall_stability import forwarding_signals
+    ... rank = multiprocessing.Process(target=time.sleep, args=(60,))
+    ... rank.start()
+    ... with forwarding_signals():
+    ...     os.kill(os.getpid(), signal.SIGTERM)  # as the scheduler does
+    ...     rank.join()  # as mp.spawn does
+    ... print("the parent outlived its rank, which got", signal.Signals(-rank.exitcode).name)
+    ... '''
+    >>> subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+    'the parent outlived its rank, which got SIGTERM'
     """
     parent = os.getpid()
 

@@ -33,8 +33,14 @@ def _setting(default: Any, help: str) -> Any:
 class GuardConfig:
     """How the guard trains, judges and recovers. The defaults suit short and long runs.
 
-    >>> GuardConfig(clip_running=2.0, accumulate=4).max_rollbacks
-    10
+    >>> import tempfile, torch
+    >>> from icefall_stability import Guard
+    >>> model, config = torch.nn.Linear(2, 1), GuardConfig(accumulate=2)
+    >>> optimizer = torch.optim.Adam(model.parameters())
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     guard = Guard(model, optimizer, exp_dir=exp_dir, config=config)
+    ...     [guard.step(torch.ones(2), lambda m, x: m(x).square()).applied for _ in range(4)]
+    [False, True, False, True]
     """
 
     loss_reduction: str = _setting(

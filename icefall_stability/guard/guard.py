@@ -244,6 +244,18 @@ class Guard:
         Raises:
           TrainingAborted: Recovery has failed. The message is a report.
           SystemExit: A signal has asked the run to leave, and it has been saved.
+
+        >>> import tempfile
+        >>> from icefall_stability.testing import OutOfMemory, inject
+        >>> def loss_fn(model, batch):
+        ...     return model(batch["inputs"]).square().sum(), {"cuts": len(batch["inputs"])}
+        >>> batch = {"inputs": torch.ones(4, 10, 2), "supervisions": {"num_frames": [10] * 4}}
+        >>> model = nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     step = guard.step(*inject([OutOfMemory(fits=2)], 1, batch, loss_fn))
+        >>> step.applied, step.info  # the batch was split, and all of it was trained on
+        (True, {'cuts': 4})
         """
         if self._to_replay:
             report = replay.replay(self._to_replay, self._forward, loss_fn)
@@ -303,6 +315,15 @@ class Guard:
         """Apply an unfinished accumulation now, and return whether the weights changed.
 
         Checkpoints hold no gradients, so call it before you save if you want exact resume.
+
+        >>> import tempfile
+        >>> model, config = nn.Linear(2, 1), GuardConfig(accumulate=4)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, optimizer, exp_dir=exp_dir, config=config)
+        ...     step = guard.step(torch.ones(2), lambda model, x: model(x).square())
+        ...     step.applied, guard.flush(), guard.flush()
+        (False, True, False)
         """
         if self._setup.config.watch_only and self._optimization.held:
             self._stock.update(clipping_limit(self._state, self._setup))
@@ -310,7 +331,17 @@ class Guard:
         return bool(self._optimization.held) and self._settle(seen.Flushed()).applied
 
     def discard(self) -> None:
-        """Drop an unfinished accumulation, as ``optimizer.zero_grad()`` does in a stock loop."""
+        """Drop an unfinished accumulation, as ``optimizer.zero_grad()`` does in a stock loop.
+
+        >>> import tempfile
+        >>> model = nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     step = guard.step(torch.ones(2), lambda model, x: model(x).square(), update=False)
+        ...     guard.discard()
+        ...     step.counted, guard.flush()  # the gradient was held, and none is left to apply
+        (True, False)
+        """
         self._optimization.drop_held()
 
     def validate(self, loader: Iterable[Any], loss_fn: LossFn) -> Any:
@@ -322,6 +353,17 @@ class Guard:
         Returns:
           The summed info, or the summed loss if there is no info. None if most cuts failed,
           or if a signal has asked the run to leave.
+
+        >>> import tempfile
+        >>> def loss_fn(model, batch):
+        ...     return model(batch["inputs"]).square().sum(), {"cuts": len(batch["inputs"])}
+        >>> batch = {"inputs": torch.ones(4, 10, 2), "supervisions": {"num_frames": [10] * 4}}
+        >>> batch["inputs"][2] = float("nan")
+        >>> model = nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     guard.validate([batch], loss_fn)
+        {'cuts': 3}
         """
         if self._setup.config.watch_only:
             batches = (b.batch for b, _ in self._dev_loaders.iterate(loader, KeptOut()))
@@ -337,13 +379,37 @@ class Guard:
         return total
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data with a version field; the same as ``params["stability"]``."""
+        """Plain data with a version field; the same as ``params["stability"]``.
+
+        >>> import tempfile
+        >>> model, params = nn.Linear(2, 1), {"base_lr": 0.001}
+        >>> optimizer = torch.optim.Adam(model.parameters(), lr=params["base_lr"])
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     guard = Guard(model, optimizer, exp_dir=exp_dir, params=params)
+        ...     _ = guard.step(torch.ones(2), lambda model, x: model(x).square())
+        >>> state = guard.state_dict()
+        >>> state["version"], state["progress"]["step"], state == params["stability"]
+        (2, 1, True)
+        """
         return copy.deepcopy(stored.dump(self._state))
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Take up a saved state, and put its rate in force unless a lower one is asked for.
 
         None, as from ``checkpoint.get("stability")`` on a stock checkpoint, is accepted.
+
+        >>> import json, tempfile
+        >>> from icefall_stability.testing import NanWeight, inject
+        >>> model, x = nn.Linear(2, 1), torch.ones(2)
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     first = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     for n in (1, 2, 3):
+        ...         _ = first.step(*inject([NanWeight(3)], n, x, lambda m, x: m(x).square()))
+        ...     saved = json.dumps(first.state_dict())
+        ...     second = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+        ...     second.load_state_dict(json.loads(saved))
+        >>> second.rollbacks
+        1
         """
         if state:
             saved = stored.load(state)
@@ -360,6 +426,23 @@ class Guard:
         Call it after you have loaded the optimizer and the scheduler. None is a fresh start,
         unless the script has ignored its ``--start-batch``, as icefall's ``finetune.py`` does: then
         the guard loads that checkpoint.
+
+        >>> import tempfile
+        >>> from icefall_stability import load_latest_checkpoint, save_checkpoint
+        >>> def job(exp_dir, base_lr):
+        ...     model, params = nn.Linear(2, 1), {"base_lr": base_lr}
+        ...     optimizer = torch.optim.Adam(model.parameters(), lr=base_lr)
+        ...     if checkpoint := load_latest_checkpoint(exp_dir):
+        ...         model.load_state_dict(checkpoint["model"])
+        ...         optimizer.load_state_dict(checkpoint["optimizer"])  # with the old rate
+        ...     guard = Guard(model, optimizer, exp_dir=exp_dir, params=params)
+        ...     guard.resume(checkpoint)
+        ...     guard.step(torch.ones(2), lambda model, x: model(x).square())
+        ...     save_checkpoint(f"{exp_dir}/epoch-1.pt", model, None, params, optimizer)
+        ...     return optimizer.param_groups[0]["lr"]
+        >>> with tempfile.TemporaryDirectory() as exp_dir:
+        ...     job(exp_dir, base_lr=0.04), job(exp_dir, base_lr=0.02)  # the lower one wins
+        (0.04, 0.02)
         """
         params = self._script.params
         if checkpoint is None:
