@@ -36,6 +36,10 @@ _RECORD = """\
         if (params.exp_dir / f"nan-at-{params.batch_idx_train}").exists():
             (params.exp_dir / f"nan-at-{params.batch_idx_train}").unlink()
             next(model.parameters()).data.fill_(float("nan"))
+        if (params.exp_dir / f"sigterm-at-{params.batch_idx_train}").exists():
+            import os
+            (params.exp_dir / f"sigterm-at-{params.batch_idx_train}").unlink(missing_ok=True)
+            os.killpg(0, 15)
 """
 
 
@@ -130,7 +134,13 @@ class Recipe:
         command += ["--manifest-dir", self.data / corpus, "--bpe-model", self.data / "bpe.model"]
         command += f"{MODELS[self.name]} {flags}".split()
         done = subprocess.run(
-            command, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=900
+            command,
+            cwd=self.folder,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=900,
+            start_new_session=True,
         )
         (self.folder / f"{exp}-{script}.out").write_text(done.stderr)
         return done

@@ -1,6 +1,7 @@
 """icefall's own scripts, patched, with real k2 on one and two ranks."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -105,3 +106,30 @@ def test_after_a_rollback_across_epochs_every_file_is_there_to_average(recipes):
     flags = "--epoch 3 --avg 2 --use-averaged-model 1 --decoding-method greedy_search"
     done = patched.run("decode.py", exp, "clean", flags)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
+def test_after_sigterm_to_the_whole_job_the_same_command_goes_on(recipes, ranks):
+    patched, exp = recipes[ranks], f"requeued-{ranks}"
+    flags = "--num-workers 2" if ranks == 1 else ""
+    patched.train(f"whole-{ranks}", "clean", ranks, flags)
+    (patched.folder / exp).mkdir()
+    (patched.folder / exp / "sigterm-at-7").touch()
+    done = patched.train(exp, "clean", ranks, flags, check=False)
+    assert done.returncode == 143, done.stderr[-3000:]
+    before = patched.cuts_seen(exp)
+    patched.train(exp, "clean", ranks, flags)
+    after = patched.cuts_seen(exp)
+    assert min(after)[0] == 8 and {**before, **after} == patched.cuts_seen(f"whole-{ranks}")
+
+
+@pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
+def test_watching_only_ends_as_the_stock_run_does_and_names_the_cut(recipes, data):
+    stock, patched, _ = recipes
+    theirs = stock.train("watched", "repeats", 1, "--use-ctc 1", check=False)
+    ours = patched.train("watched", "repeats", 1, "--use-ctc 1 --guard-watch-only 1", check=False)
+    losses = [re.findall(r"loss\[.*", done.stderr) for done in (theirs, ours)]
+    assert ours.returncode == theirs.returncode and losses[0] == losses[1] != []
+    first = patched.incidents("watched")[0]
+    assert (first["would"], first["cuts"]) == ("quarantine", [data[1]["train"]])
