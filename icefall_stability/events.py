@@ -62,7 +62,7 @@ class FailureKind(str, Enum):
 FAILURE_KINDS = {
     FailureKind.RANGE: "Kind: range; values have left that of half precision.",
     FailureKind.RUNAWAY: "Kind: runaway; base_lr was too high.",
-    FailureKind.ACCIDENT: "Kind: accident; nothing points to base_lr.",
+    FailureKind.ACCIDENT: "Kind: accident; so far nothing points to base_lr.",
 }
 
 
@@ -72,6 +72,7 @@ class Phase(str, Enum):
     LOADING = "loading"
     STEP = "step"
     VALIDATION = "validation"
+    AUDIT = "audit"
     SCRIPT = "script"
 
 
@@ -79,6 +80,7 @@ PHASES = {
     Phase.LOADING: "loading a batch",
     Phase.STEP: "the training step (forward, backward or update)",
     Phase.VALIDATION: "validation",
+    Phase.AUDIT: "the check of the weights at the end of an epoch",
     Phase.SCRIPT: "the script's own code between steps, such as saving",
 }
 
@@ -561,7 +563,10 @@ class Would(_OfCuts):
     message: str
 
     def __str__(self) -> str:
-        return f"Watching only, so nothing is done. A guarded run would have had: {self.message}"
+        return (
+            f"Watching only, so nothing is done. A guarded run would have logged a {self.would} "
+            f"incident: {self.message}"
+        )
 
 
 @dataclass(frozen=True)
@@ -586,12 +591,15 @@ class ExpDirUsed(Event):
     kind, level = "used_exp_dir", logging.INFO
     exp_dir: str
     why: str
+    has_checkpoints: bool
 
     def __str__(self) -> str:
+        risk = (
+            " Its checkpoints may be overwritten; to keep them, stop now and give another --exp-dir."
+        )
         return (
-            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and "
-            "will overwrite checkpoints of the same names; stop it now and give another --exp-dir "
-            "to keep them. The earlier run's files under stability/ are kept."
+            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and keeps"
+            f" that one's files under stability/.{risk * self.has_checkpoints}"
         )
 
 

@@ -57,7 +57,7 @@ class Feed:
         except Exception as error:
             if self._control.setup.config.watch_only:
                 step = self._control.state.progress.step
-                words = f"a search for the cut that does not load. {one_line(describe(error))}"
+                words = f"The cut that does not load is left out. {one_line(describe(error))}"
                 self._control.tell(Would(step, (), LoadFailed.kind, words))
             raise
 

@@ -107,11 +107,16 @@ class History:
             kept = kept[: _MOST_SAMPLES // 2 : 2] + kept[_MOST_SAMPLES // 2 :]
         self.samples = [*kept, Sample(step, activations, shares)]
 
-    def grown(self) -> list[Growth]:
-        """The modules whose output has grown severalfold, the most grown first."""
-        found = []
-        for module in dict.fromkeys(name for s in self.samples for name in s.activations):
-            series = [(s.step, s.activations.get(module, 0.0)) for s in self.samples]
+    def grown(self, since: int) -> list[Growth]:
+        """The modules whose output has grown severalfold, the most grown first.
+
+        Args:
+          since: A step. Of the samples before it, only the last counts.
+        """
+        found, early = [], sum(sample.step <= since for sample in self.samples)
+        samples = self.samples[max(early - 1, 0) :]
+        for module in dict.fromkeys(name for s in samples for name in s.activations):
+            series = [(s.step, s.activations.get(module, 0.0)) for s in samples]
             series = [(step, value) for step, value in series if 0 < value < math.inf]
             low = [at for at, (_, value) in enumerate(series) if value * _GROWN <= series[-1][1]]
             if low:

@@ -65,7 +65,7 @@ class FailureRecords:
         return self._ranks.on_rank_zero(lambda: self._write(diagnosis, *step))
 
     def _write(self, diagnosis: Diagnosis, cuts: list[str], batch: bytes, generators: Any) -> str:
-        step, grown = self._last.number, self._history.grown()
+        step, grown = self._last.number, self._history.grown(diagnosis.since_step)
         where = diagnosis.first_non_finite or self._last.module
         words = _explanation(diagnosis, grown, where)
         record = {
@@ -118,7 +118,7 @@ def _explanation(diagnosis: Diagnosis, grown: Sequence[Growth], where: str | Non
         f"{g.module or 'the model'} ({g.before:.3g} -> {g.now:.3g} since step {g.since_step})"
         for g in grown[:_NAMED]
     )
-    growth = f"Activations grew most in {named}." if grown else "No sampled activation had grown."
+    growth = f"Activations grew most in {named}." if grown else "No sampled activation had grown lately."
     origin = f" The first non-finite value arose in {where}." if where else ""
     return f"{FAILURE_KINDS[diagnosis.kind]} {growth}{origin}"
 

@@ -79,6 +79,12 @@ class Job:
         self._deaths.put_down()
         self._enter(Phase.SCRIPT)
 
+    @contextlib.contextmanager
+    def auditing(self) -> Iterator[None]:
+        self._enter(Phase.AUDIT)
+        yield
+        self._enter(Phase.SCRIPT)
+
     def about_to_save(self, number: int) -> None:
         """The checkpoint gets a grace time of its own."""
         SIGNALS.start_grace_time(number)

@@ -74,7 +74,7 @@ def make_room(folder: Path) -> bool:
         for path in found:
             kept.mkdir(parents=True, exist_ok=True)
             (shutil.move if path.is_dir() else shutil.copy2)(str(path), kept / path.name)
-    return bool(found or newest_first(folder.parent))
+    return bool(found)
 
 
 def _saved(exp_dir: Path) -> list[Saved]:

@@ -85,7 +85,7 @@ class Watchdog:
             return
         waits = self._world_size > 1 and bool(_COLLECTIVES.match(frame.f_globals["__name__"]))
         folder = self._folder / "hangs" / f"step-{step}"
-        stack = folder / f"rank-{self._rank}.txt"
+        stack = folder / f"rank-{self._rank}-{phase.value}.txt"
         about = (self._rank, phase, seconds, str(stack), self._config.exit_on_hang)
         hung = Hung(step, cuts(), *about)
         with contextlib.suppress(OSError):

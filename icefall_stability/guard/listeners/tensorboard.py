@@ -7,7 +7,7 @@ import logging
 import time
 from typing import Any, Callable
 
-from ...events import Event, Finished, Heartbeat, RolledBack
+from ...events import Event, Finished, Heartbeat, RolledBack, Running
 from ..policy.state import State
 
 
@@ -18,15 +18,17 @@ class TensorBoard:
     def __init__(self, writer: Any, state: Callable[[], State]) -> None:
         self._writer = writer
         self._state = state
-        self._last: int | None = None
+        self._last = 0
+        self._has_begun = False
 
     def __call__(self, event: Event) -> None:
         state = self._state()
-        if self._last is None:  # TensorBoard takes its first such mark for the run's start
+        if isinstance(event, Running) and not self._has_begun:  # it may have been restarted
+            self._has_begun = True
             self._forget_from(state.progress.step + 1)
         if isinstance(event, RolledBack):
             self._forget_from(event.to_step + 1)
-        at = self._last = max(state.progress.step + state.make_up.lost, self._last or 0)
+        at = self._last = max(state.progress.step + state.make_up.lost, self._last)
         told = event.level >= logging.WARNING or isinstance(event, Finished)
         if told:
             text = f"<pre>{html.escape(str(event))}</pre>"

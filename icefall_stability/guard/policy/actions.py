@@ -66,6 +66,8 @@ class Diagnosis(NamedTuple):
     kind: FailureKind
     cause: str
     first_non_finite: str | None = None
+    since_step: int = 0
+    """Growth before it was only learning."""
 
 
 class Explain(NamedTuple):

@@ -116,7 +116,8 @@ def diagnosis(action: RollBack | Stop) -> Diagnosis:
         return Diagnosis(event, FailureKind.OTHER, CAUSES[failure.cause])
     kind = FailureKind.RANGE if failure.cause is Cause.PRECISION else FailureKind.ACCIDENT
     kind = FailureKind.RUNAWAY if rate_is_cause else kind
-    return Diagnosis(event, kind, CAUSES[failure.cause], failure.where)
+    since = action.target.step if action.target and kind is FailureKind.ACCIDENT else 0
+    return Diagnosis(event, kind, CAUSES[failure.cause], failure.where, since)
 
 
 def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
