@@ -594,9 +594,7 @@ class ExpDirUsed(Event):
     has_checkpoints: bool
 
     def __str__(self) -> str:
-        risk = (
-            " Its checkpoints may be overwritten; to keep them, stop now and give another --exp-dir."
-        )
+        risk = " Its checkpoints may be overwritten; to keep them, stop now and give another --exp-dir."
         return (
             f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and keeps"
             f" that one's files under stability/.{risk * self.has_checkpoints}"

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import signal
-import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NoReturn
@@ -35,7 +34,6 @@ from .explain import replay
 from .explain.history import History
 from .explain.records import FailureRecords
 from .feed import Feed
-from .job import restart
 from .job.job import Job
 from .job.signals import Interrupted, exit_code
 from .listeners.audience import Audience
@@ -49,10 +47,10 @@ from .policy import observations as seen
 from .policy.actions import Done
 from .policy.quarantine import KeptOut
 from .policy.resume import fresh
-from .policy.state import Launch, Setup, State
-from .policy.updates import clipping_limit
+from .policy.state import Setup, State
 from .quarantine import FILENAME, QuarantineFile
 from .script import Script
+from .start import Start
 from .step import Step
 from .stepper import Stepper
 from .supported import check_model, check_optimizer, unwrapped
@@ -120,60 +118,53 @@ class Guard:
         ranks = self._ranks = RankGroup(device, group)
         check_model(bare, ranks.world_size)
         script = self._script = Script(params)
-        schedule = self._schedule = Schedule(optimizer, scheduler, config.step_scheduler)
+        self._config, self._select_rows = config, select_rows
+        self._to_replay = replay.load(config.replay) if config.replay else None
+        if self._to_replay and "batch_idx_train" in script.params:  # schedules follow it
+            script.params["batch_idx_train"] = self._to_replay["step"] - 1
+
+        # Those that observe, and those that act.
+        schedule = Schedule(optimizer, scheduler, config.step_scheduler)
         optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
         forward = self._forward = Forward(bare, optimization, amp_dtype, config, compiled)
         auditor = self._auditor = Auditor(forward)
+        agreement = self._agreement = Agreement(ranks, forward, auditor)
+        self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
         snapshots = self._snapshots = Snapshots(Path(exp_dir))
         trials = self._trials = Trials(ranks, forward, auditor, optimization, snapshots)
-        models, folder = (bare, model_avg), snapshots.folder
+        models, parts, folder = (bare, model_avg), (optimizer, scheduler, scaler), snapshots.folder
         rollbacks = Rollbacks(ranks, models, optimization, schedule, snapshots, script)
-        parts = (optimizer, scheduler, scaler)
-        restarts = self._restarts = Restarts(ranks, models, parts, snapshots.exp_dir, script)
+        restarts = Restarts(ranks, models, parts, snapshots.exp_dir, script)
         history = History(bare, device)
         records = FailureRecords(ranks, bare, history, folder)
-        self._agreement = Agreement(ranks, forward, auditor)
-        self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
-        self._select_rows = select_rows
-        self._quarantine_file = QuarantineFile(folder / FILENAME)
 
-        lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
-        if not lr > 0:
-            raise InputError(f"The learning rate is {lr}; give a positive one.")
-        kinds = (is_scaled_adam(optimizer), schedule.eden, optimization.clips, device.type == "cpu")
-        setup = self._setup = Setup(config, lr, bool(script.lr_key), *kinds)
-        step = script.params.get("batch_idx_train", 0)
-        state = fresh(uuid.uuid4().hex, setup, step, self._stock_lr_ratio({}))
-
+        # The loop that decides, and those that listen.
         tell = self._tell = Audience(
             ranks.rank, folder, config, script.params, lambda: control.state, tb_writer, listeners
         )
         acting = (ranks, forward, auditor, optimization, schedule, script, trials, rollbacks)
         executor = Executor(*acting, restarts, records, tell)
+        state, setup = _fresh(config, script, schedule, optimization)
         control = self._control = Control(state, setup, script, executor.run, tell)
-        self._settle = control.settle
         job = self._job = Job(config, folder, ranks, tell, lambda: control.state.progress.step)
-        tell.own += [job, *[self._quarantine_file] * (ranks.rank == 0)]
-        forgives = not config.watch_only
-        self._feed = Feed(
-            Loaders(select_rows, job.fetch, forgives), control, self._agreement, ranks
-        )
-        self._dev_loaders = Loaders(select_rows, job.fetch_for_validation, forgives)
-        stepping = (control, script, self._agreement, forward, optimization, auditor)
-        stepper = Stepper(*stepping, None if ranks.rank else history, records)
-        self._take_step: Callable[..., Step] = stepper.guarded
-        if config.watch_only:
-            stock = self._stock = StockStep(ranks, forward, optimization, schedule, script)
-            self._take_step = partial(stepper.watched, stock)
-        self._to_replay = replay.load(config.replay) if config.replay else None
-        if self._to_replay and "batch_idx_train" in script.params:  # schedules follow it
-            script.params["batch_idx_train"] = self._to_replay["step"] - 1
-        self._begun = self._resumed = self._claimed = self._in_batches = False
-        self._settings, self._why_anew = script.settings(), ""
-        self._rollbacks_on_disk = self._steps_taken = self._epochs_begun = self._began_at = 0
+        quarantine_file = QuarantineFile(folder / FILENAME)
+        tell.own += [job, quarantine_file] if ranks.rank == 0 else [job]
+
+        # What the public methods hand their work to.
+        loaders = partial(Loaders, select_rows, forgives=not config.watch_only)
+        self._feed = Feed(loaders(job.fetch), control, agreement, ranks)
+        self._dev_loaders = loaders(job.fetch_for_validation)
+        stock = StockStep(ranks, forward, optimization, schedule, script)
+        stepping = (control, script, agreement, forward, optimization, auditor)
+        self._stepper = Stepper(*stepping, stock, None if ranks.rank else history, records)
+        starting = (control, ranks, script, schedule, optimization, snapshots, restarts)
+        self._start = Start(*starting, quarantine_file, self._feed)
+        self._in_batches = False
+        self._steps_taken = self._epochs_begun = 0
+
         saved = script.params.get("stability")
         ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
-        self._read_quarantine()
+        self._start.read_quarantine()
         if saved:
             self.load_state_dict(saved)
 
@@ -219,11 +210,12 @@ class Guard:
         if self._to_replay:
             yield from loader
             return
-        self._claim_exp_dir()
+        self._start.claim_exp_dir()
         self._in_batches = True
         try:
             yield from self._epoch(loader)
         except Interrupted:
+            self._start.begin()  # as the other ranks do before their step
             self._leave(between_steps=True)
         except RankLeaves:
             self._leave(between_steps=False)
@@ -262,9 +254,9 @@ class Guard:
             if self._ranks.rank == 0:
                 print(report)
             raise SystemExit(0)
+        self._start.begin(in_step=True)
         if self._job.signal and not self._in_batches:
             self._leave(between_steps=True)
-        self._begin(in_step=True)
         self._steps_taken += 1
         rows = CutBatch(batch, self._select_rows, self._feed.origins)
         step = self._script.next_step(self._state.progress.step, holds=update is False)
@@ -272,7 +264,7 @@ class Guard:
             if not self._job.take(step, rows):
                 self._tell_rank_zero(events.FatalBatch(step, rows.all_names(), self._ranks.rank))
                 rows = CutBatch(empty_batch())
-            return self._take_step(step, rows, loss_fn, update, self._before_step())
+            return self._stepper.step(step, rows, loss_fn, update, self._before_step())
         except RankLeaves:
             self._forward.undo()
             self._leave(between_steps=False)
@@ -308,8 +300,9 @@ class Guard:
         Traceback (most recent call last):
         icefall_stability.err.TrainingAborted: ...The final weights are not sound...
         """
-        self._begin()
-        self._settle(seen.Finishing(problem))
+        self._start.begin()
+        with self._job.auditing():
+            self._control.settle(seen.Finishing(problem))
 
     def flush(self) -> bool:
         """Apply an unfinished accumulation now, and return whether the weights changed.
@@ -325,10 +318,7 @@ class Guard:
         ...     step.applied, guard.flush(), guard.flush()
         (False, True, False)
         """
-        if self._setup.config.watch_only and self._optimization.held:
-            self._stock.update(clipping_limit(self._state, self._setup))
-            return True
-        return bool(self._optimization.held) and self._settle(seen.Flushed()).applied
+        return self._stepper.flush()
 
     def discard(self) -> None:
         """Drop an unfinished accumulation, as ``optimizer.zero_grad()`` does in a stock loop.
@@ -365,7 +355,7 @@ class Guard:
         ...     guard.validate([batch], loss_fn)
         {'cuts': 3}
         """
-        if self._setup.config.watch_only:
+        if self._config.watch_only:
             batches = (b.batch for b, _ in self._dev_loaders.iterate(loader, KeptOut()))
             return stock_validation(self._forward.model, batches, loss_fn)
         try:
@@ -375,7 +365,7 @@ class Guard:
         except Interrupted:
             name = signal.Signals(self._job.signal or 0).name
             return self._tell(events.Signalled(self._state.progress.step, name, self._ranks.rank))
-        self._settle(seen.Validated(loss))
+        self._control.settle(seen.Validated(loss))
         return total
 
     def state_dict(self) -> dict[str, Any]:
@@ -411,14 +401,7 @@ class Guard:
         >>> second.rollbacks
         1
         """
-        if state:
-            saved = stored.load(state)
-            on_disk = self._ranks.on_rank_zero(self._snapshots.read_history)
-            self._settle(seen.Loaded(saved, on_disk, self._schedule.bare_lr()))
-            self._read_quarantine()
-            self._optimization.drop_held()
-            self._begun, self._resumed, self._rollbacks_on_disk = False, True, self.rollbacks
-        self._settle(self._schedule.found(None))
+        self._start.load(state)
 
     def resume(self, checkpoint: Mapping[str, Any] | None) -> None:
         """:meth:`load_state_dict` for a whole checkpoint, with warnings for what it lacks.
@@ -444,20 +427,10 @@ class Guard:
         ...     job(exp_dir, base_lr=0.04), job(exp_dir, base_lr=0.02)  # the lower one wins
         (0.04, 0.02)
         """
-        params = self._script.params
         if checkpoint is None:
-            path = self._snapshots.exp_dir / f"checkpoint-{params.get('start_batch')}.pt"
-            ignored = "start_epoch" in params and not params.get("batch_idx_train")
-            if ignored and params.get("start_batch") and self._ranks.on_rank_zero(path.is_file):
-                self._go_on_from([path])
-            return
-        if checkpoint.get("stability"):
-            self.load_state_dict(checkpoint["stability"])
+            self._start.obey_start_batch()
         else:
-            self._resumed = True
-            self._settle(self._schedule.found(self._stock_lr_ratio(checkpoint)))
-        if lacking := self._schedule.lacking(checkpoint):
-            self._settle(seen.PartsLacking(lacking))
+            self._start.resume(checkpoint)
 
     def resume_unfinished(self) -> bool:
         """If the exp dir holds an unfinished run of this same command, go on with it.
@@ -484,18 +457,7 @@ class Guard:
         ...     job(exp_dir), job(exp_dir), job(exp_dir)
         (1, 2, 3)
         """
-        config, exp_dir = self._setup.config, self._snapshots.exp_dir
-        if config.watch_only or config.replay:
-            return False
-        launch = self._ranks.on_rank_zero(lambda: Launch(self._settings, time.time()))
-        paths, self._why_anew = self._ranks.on_rank_zero(
-            lambda: restart.unfinished(exp_dir, launch)
-        )
-        if paths and config.auto_resume:
-            self._go_on_from(paths)
-            return True
-        self._settle(seen.Launched(launch))
-        return False
+        return self._start.resume_unfinished()
 
     @property
     def _state(self) -> State:
@@ -505,7 +467,7 @@ class Guard:
         """Returns whether the newest snapshot no longer serves."""
         if self._steps_taken % _HEARTBEAT_EVERY == 0:
             self._tell(events.Heartbeat(self._state.progress.step))
-        self._write_history()
+        self._start.write_history()
         if self._optimization.refresh():  # a module was added
             self._forward.buffers = BuffersAndRng(self._forward.model, self._optimization.device)
             return True
@@ -515,11 +477,11 @@ class Guard:
         script, feed, steps_before = self._script, self._feed, self._steps_taken
         resumed = not (self._epochs_begun or self._steps_taken) and self._state.progress.step > 0
         self._epochs_begun += 1
-        self._settle(seen.EpochBegan(script.epoch, resumed))
+        self._control.settle(seen.EpochBegan(script.epoch, resumed))
         yield from feed.own_pass(loader)
         if feed.drawn and self._steps_taken == steps_before and not resumed:
             return  # this was no training loop
-        self._begin()
+        self._start.begin()
         can_go_on = True
         while True:
             self._agreement.end_of_data()
@@ -527,15 +489,15 @@ class Guard:
                 feed.check_listed()
             last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
             empty = not (feed.drawn or resumed)
-            done = self._settle(
-                seen.DataEnded(self._trials.flaw(), empty, can_go_on, script.epochs_left(), last)
-            )
+            with self._job.auditing():
+                flaw, left = self._trials.flaw(), script.epochs_left()
+                done = self._control.settle(seen.DataEnded(flaw, empty, can_go_on, left, last))
             if done.another_pass:
                 steps_before = self._steps_taken
                 yield from feed.further_pass(loader)
                 can_go_on = self._steps_taken > steps_before
             elif done.reason:
-                self._settle(seen.BatchTaken())
+                self._control.settle(seen.BatchTaken())
             else:
                 return self._auditor.note_save()
 
@@ -552,62 +514,15 @@ class Guard:
         )
         assert number is not None
         self._job.about_to_save(number)
-        if self._begun:
-            self.flush()
-            self._settle(seen.WeightsChecked(self._trials.flaw(), Done()))
-        has_trained = self._begun and self._state.progress.step != self._began_at
+        self.flush()
+        self._control.settle(seen.WeightsChecked(self._trials.flaw(), Done()))
+        has_trained = self._state.progress.step != self._start.began_at
         about = (signal.Signals(number).name, exit_code(number), rank, position, has_trained)
         try:
-            self._settle(seen.Signalled(*about))
+            self._control.settle(seen.Signalled(*about))
         finally:
             self._job.answered()
         raise AssertionError("the policy always leaves")
-
-    def _go_on_from(self, paths: Sequence[Path]) -> None:
-        checkpoint = self._restarts.load(paths)
-        self.resume(checkpoint)
-        name, epoch = checkpoint["filename"], self._script.params.get("start_epoch")
-        self._feed.start_at = None if Path(name).match("epoch-*") else checkpoint.get("sampler")
-        self._tell(events.GoingOn(self._state.progress.step, name, epoch))
-
-    def _claim_exp_dir(self, in_step: bool = False) -> None:
-        """A run that starts anew is told of an earlier one."""
-        claimed, self._claimed = self._claimed, True
-        counter = self._script.params.get("batch_idx_train", 0)
-        if claimed or self._resumed or counter > in_step or self._ranks.rank:
-            return
-        if restart.make_room(self._snapshots.folder):
-            self._tell(events.ExpDirUsed(0, str(self._snapshots.exp_dir), self._why_anew))
-
-    def _begin(self, in_step: bool = False) -> None:
-        """Before the first step, by when the script has restored all that it will."""
-        if self._begun:
-            return
-        self._begun = True
-        self._claim_exp_dir(in_step)
-        self._settle(self._schedule.found(None if self._resumed else self._stock_lr_ratio({})))
-        self._optimization.zero_grad()
-        counter = self._script.params.get("batch_idx_train")
-        gone = self._ranks.on_rank_zero(lambda: self._snapshots.newest_is_gone(self._state))
-        step = counter - in_step if counter else None
-        self._settle(seen.Began(step, gone, self._schedule.rates(1.0).last_lr_ratio))
-        self._began_at = self._state.progress.step
-
-    def _stock_lr_ratio(self, checkpoint: Mapping[str, Any]) -> float:
-        asked_lr, key = self._setup.asked_lr, self._script.lr_key
-        return self._schedule.first_group_lr_ratio(asked_lr, checkpoint, key)
-
-    def _read_quarantine(self) -> None:
-        known = self._state.quarantine.notes
-        notes = self._ranks.on_rank_zero(lambda: self._quarantine_file.read(known))
-        self._settle(seen.QuarantineRead(notes))
-
-    def _write_history(self) -> None:
-        """This waits for the step after a rollback, so that a loop which saves a checkpoint
-        right after one replays exactly if it is killed before that."""
-        if self.rollbacks > self._rollbacks_on_disk and self._ranks.rank == 0:
-            self._snapshots.write_history(self._state.history)
-        self._rollbacks_on_disk = self.rollbacks
 
     def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
         step = self._state.progress.step
@@ -620,3 +535,16 @@ class Guard:
         self._tell(event)
         if self._ranks.rank != 0:  # the next step takes it to the rank that has the file
             self._agreement.news.validation = [*self._agreement.news.validation, event]
+
+
+def _fresh(
+    config: GuardConfig, script: Script, schedule: Schedule, optimization: Optimization
+) -> tuple[State, Setup]:
+    lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
+    if not lr > 0:
+        raise InputError(f"The learning rate is {lr}; give a positive one.")
+    on_cpu = optimization.device.type == "cpu"
+    kinds = (is_scaled_adam(schedule.optimizer), schedule.eden, optimization.clips, on_cpu)
+    setup = Setup(config, lr, bool(script.lr_key), *kinds)
+    ratio = schedule.first_group_lr_ratio(lr, {}, script.lr_key)
+    return fresh(uuid.uuid4().hex, setup, script.params.get("batch_idx_train", 0), ratio), setup

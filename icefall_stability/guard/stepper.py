@@ -37,18 +37,22 @@ class Stepper:
         forward: Forward,
         optimization: Optimization,
         auditor: Auditor,
+        stock: StockStep,
         history: History | None,
         records: FailureRecords,
     ) -> None:
         self._control, self._script, self._agreement = control, script, agreement
         self._forward, self._optimization, self._auditor = forward, optimization, auditor
-        self._history, self._records = history, records
+        self._stock, self._history, self._records = stock, history, records
 
-    def guarded(
+    def step(
         self, step: int, batch: CutBatch, loss_fn: LossFn, update: bool | None, snapshot_gone: bool
     ) -> Step:
         control, optimization = self._control, self._optimization
-        completes_update = self._completes_update(update)
+        is_full = optimization.held + 1 >= control.setup.config.accumulate
+        completes_update = is_full if update is None else update
+        if control.setup.config.watch_only:
+            return self._watched(step, batch, loss_fn, completes_update, snapshot_gone)
         optimization.begin_step(completes_update)
         own, gradient = self._observe(step, batch, loss_fn, snapshot_gone)
         saves = self._script.is_due("save_every_n", step)
@@ -69,17 +73,25 @@ class Stepper:
         info = own.info if own.loss is not None else NoInfo()
         return outcome(done, gradient.loss, info, optimization.last_norm)
 
-    def watched(
+    def flush(self) -> bool:
+        control = self._control
+        if not self._optimization.held:
+            return False
+        if not control.setup.config.watch_only:
+            return control.settle(seen.Flushed()).applied
+        self._stock.update(clipping_limit(control.state, control.setup))
+        return True
+
+    def _watched(
         self,
-        stock: StockStep,
         step: int,
         batch: CutBatch,
         loss_fn: LossFn,
-        update: bool | None,
+        completes_update: bool,
         snapshot_gone: bool,
     ) -> Step:
         """The stock loop's update comes first, and the policy then says what it would have done."""
-        control, completes_update = self._control, self._completes_update(update)
+        control, stock = self._control, self._stock
         self._optimization.begin_step(False)
         observation: Any = seen.Unwatched(step)
         if step < control.state.silent_until:
@@ -92,18 +104,15 @@ class Stepper:
         finally:
             control.settle(observation)
 
-    def _completes_update(self, update: bool | None) -> bool:
-        is_full = self._optimization.held + 1 >= self._control.setup.config.accumulate
-        return is_full if update is None else update
-
     def _observe(
         self, step: int, batch: CutBatch, loss_fn: LossFn, gone: bool, first_pass: Any = None
     ) -> tuple[Pass, seen.Gradient]:
         state, history = self._control.state, self._history
-        with history.sampling(step) if history and history.is_due(state) else _NOTHING:
+        with (
+            history.sampling(step)
+            if history and history.is_due(state)
+            else contextlib.nullcontext()
+        ):
             own, gradient = self._agreement.gradient(batch, loss_fn, state, step, gone, first_pass)
         self._records.note_step(batch, self._forward.buffers.generators, gradient)
         return own, gradient
-
-
-_NOTHING = contextlib.nullcontext()

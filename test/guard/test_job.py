@@ -86,6 +86,20 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path):
     assert len(read(tmp_path, "preempted")) == 1
 
 
+def signalled_before_the_first_batch(exp_dir, rank):
+    join(exp_dir, rank)
+    run = Rig(exp_dir)
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+    run.train_epochs(1, 20)
+
+
+def test_a_signal_before_the_first_batch_saves_nothing(tmp_path):
+    ranks = [start(signalled_before_the_first_batch, tmp_path, rank) for rank in (0, 1)]
+    assert exit_codes(*ranks) == [143, 143]
+    assert read(tmp_path)["state"] == "preempted" and not list(tmp_path.glob("*.pt"))
+
+
 def with_a_handler_of_its_own(exp_dir):
     signal.signal(signal.SIGUSR1, lambda *_: (exp_dir / "called").touch())
     signalled_in_step_7(exp_dir, signal.SIGUSR1)

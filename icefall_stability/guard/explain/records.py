@@ -118,7 +118,9 @@ def _explanation(diagnosis: Diagnosis, grown: Sequence[Growth], where: str | Non
         f"{g.module or 'the model'} ({g.before:.3g} -> {g.now:.3g} since step {g.since_step})"
         for g in grown[:_NAMED]
     )
-    growth = f"Activations grew most in {named}." if grown else "No sampled activation had grown lately."
+    growth = (
+        f"Activations grew most in {named}." if grown else "No sampled activation had grown lately."
+    )
     origin = f" The first non-finite value arose in {where}." if where else ""
     return f"{FAILURE_KINDS[diagnosis.kind]} {growth}{origin}"
 
