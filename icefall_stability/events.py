@@ -594,10 +594,10 @@ class ExpDirUsed(Event):
     has_checkpoints: bool
 
     def __str__(self) -> str:
-        risk = " Its checkpoints may be overwritten; to keep them, stop now and give another --exp-dir."
+        risk = " Its checkpoints may be overwritten; to keep them, give another --exp-dir now."
         return (
-            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and keeps"
-            f" that one's files under stability/.{risk * self.has_checkpoints}"
+            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and "
+            f"keeps that one's files under stability/.{risk * self.has_checkpoints}"
         )
 
 
