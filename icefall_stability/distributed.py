@@ -78,13 +78,18 @@ class RankGroup:
 
     @torch.no_grad()
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Overwrite the tensors with rank 0's."""
+        """Overwrite the tensors with rank 0's, through a buffer of one bucket."""
         if self.world_size == 1:
             return
         for bucket in buckets(tensors):
-            flat = torch.cat([t.reshape(-1) for t in bucket])
-            dist.broadcast(flat, src=self._source, group=self.process_group)
-            if self.rank != 0:
+            in_place = len(bucket) == 1 and bucket[0].is_contiguous()
+            flat = bucket[0].view(-1) if in_place else torch.cat([t.reshape(-1) for t in bucket])
+            for piece in flat.split(BUCKET_BYTES // flat.element_size()):
+                sent = piece if piece.device.type != "cpu" else piece.to(self._device)
+                dist.broadcast(sent, src=self._source, group=self.process_group)
+                if self.rank != 0 and sent is not piece:
+                    piece.copy_(sent)
+            if self.rank != 0 and not in_place:
                 scatter(flat, bucket)
 
     def exchange(self, measured: Tensor, known: Sequence[float] = ()) -> list[list[float]]:
@@ -109,18 +114,18 @@ class RankGroup:
 
 
 def buckets(tensors: Sequence[Tensor], first_bytes: int = BUCKET_BYTES) -> Iterator[list[Tensor]]:
-    """Runs of tensors of one type and device, after the first of about ``BUCKET_BYTES``."""
+    """Runs of tensors of one type and device. Their size doubles up to about ``BUCKET_BYTES``."""
     kinds: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     for alike in kinds.values():
-        bucket, room = [], first_bytes
+        bucket, size, limit = [], 0, first_bytes
         for tensor in alike:
             bucket.append(tensor)
-            room -= tensor.numel() * tensor.element_size()
-            if room <= 0:
+            size += tensor.numel() * tensor.element_size()
+            if size >= limit:
                 yield bucket
-                bucket, room = [], BUCKET_BYTES
+                bucket, size, limit = [], 0, min(2 * limit, BUCKET_BYTES)
         if bucket:
             yield bucket
 

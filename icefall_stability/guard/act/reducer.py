@@ -21,7 +21,9 @@ CAN_OVERLAP = hasattr(torch.autograd.graph, "get_gradient_edge")
 _BUCKETS_IN_FLIGHT = 4
 """On older torch: enough to keep the link busy, for 100 MB of device memory."""
 _LAST_BUCKET_BYTES = 2**20
-"""The first layers' gradients come last, with no backward pass left to hide them. As in DDP."""
+"""The first layers' gradients come last, with little of the backward pass left to hide them."""
+_WORTH_A_KERNEL = 2**18
+"""Elements, from which one pass over a gradient saves more than a kernel of its own costs."""
 _ALIGNMENT = 64
 """Elements. A kernel then treats a view as it does a tensor of its own, and rounds alike."""
 
@@ -194,23 +196,26 @@ class _Bucket:
     @torch.no_grad()
     def fill(self, held: Mapping[Tensor, Tensor], divisor: int, share: float) -> None:
         """In a few kernels, and with no new memory. A missing gradient is zero."""
-        views, grads = [], []
+        views, copies = [], []
         for p, view in zip(self.parameters, self.views):
-            if p.grad is None:
+            grad = p.grad
+            if grad is None or grad.is_sparse or p in held:
                 view.zero_()
-            elif p.grad.is_sparse:
-                view.zero_().add_(p.grad)
+                for part in (held.get(p), grad):
+                    if part is not None:
+                        view.add_(part)
+            elif divisor == 1 and grad.numel() >= _WORTH_A_KERNEL:
+                torch.mul(grad, share, out=view)
+                continue
             else:
-                views.append(view)
-                grads.append(p.grad)
+                copies.append((view, grad))
+            views.append(view)
+        if copies:
+            torch._foreach_copy_(*zip(*copies))
+        if views and divisor != 1:
+            torch._foreach_div_(views, divisor)
         if views:
-            torch._foreach_copy_(views, grads)
-        for p, view in zip(self.parameters, self.views) if held else ():
-            if p in held:
-                view.add_(held[p])
-        if divisor != 1:
-            self.flat.div_(divisor)
-        self.flat.mul_(share)
+            torch._foreach_mul_(views, share)
 
 
 def _tell(reducer: weakref.ref[Reducer], parameter: Tensor, *_: Any) -> None:

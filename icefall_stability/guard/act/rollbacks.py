@@ -17,10 +17,10 @@ from ..policy import observations as seen
 from ..policy.state import Snapshot, State
 from ..quarantine import FILENAME
 from ..script import Script
-from . import exp_dir
+from . import exp_dir, replicas
 from .optimization import Optimization
 from .schedules import Schedule
-from .snapshots import Snapshots
+from .snapshots import Snapshots, patiently
 
 
 class Rollbacks:
@@ -86,12 +86,31 @@ class Rollbacks:
         return collect(self._model, self._model_avg, params, *parts, sampler=None)
 
     def _fetch(self, snapshot: Snapshot, state: State) -> dict[str, Any] | None:
-        return self._ranks.on_rank_zero(lambda: self._snapshots.load(snapshot, state))
+        """None on all ranks if it is lost. Otherwise rank 0 has it, and the others have {}."""
+        content: dict[str, Any] = {}
+
+        def load() -> bool:
+            content.update(self._snapshots.load(snapshot, state) or {})
+            return bool(content)
+
+        return content if self._ranks.on_rank_zero(load) else None
+
+    def _spread(self, content: Mapping[str, Any], state: State) -> dict[str, Any]:
+        """Rank 0's checkpoint on every rank, its large tensors already in their places."""
+        ranks, live = self._ranks, self._collect(state)
+        others_average = any(ranks.gather(self._model_avg is not None)[1:])  # not in icefall
+        left_out = ("sampler",) if others_average else ("sampler", "model_avg")
+        shared = {key: value for key, value in content.items() if key not in left_out}
+        outlined = ranks.on_rank_zero(lambda: replicas.outline(shared))
+        return {**content, **replicas.fill(outlined, shared or None, live, ranks)}
 
     def _restore(self, content: Mapping[str, Any], state: State, base_lr: float) -> Any:
-        then, optimization = stored.load(content["stability"]), self._optimization
+        optimization = self._optimization
         optimization.drop_held()
         optimization.zero_grad()
+        optimization.last_scale = None
+        content = self._spread(content, state)
+        then = stored.load(content["stability"])
         for model, key in ((self._model, "model"), (self._model_avg, "model_avg")):
             if model is not None and content.get(key):
                 _load_weights(model, content[key])
@@ -102,7 +121,7 @@ class Rollbacks:
         )
         self._script.rewind(then.progress.step, content)
         where = (self._snapshots.exp_dir, content, f"step-{state.progress.step}")
-        moved = self._ranks.on_rank_zero(lambda: exp_dir.set_aside(*where))
+        moved = self._ranks.on_rank_zero(lambda: patiently(lambda: exp_dir.set_aside(*where)))
         return then.progress, self._schedule.rates(base_lr), *moved
 
 

@@ -3,34 +3,63 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import json
 import logging
 import os
+import threading
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ...checkpoint.folder import newest_first
 from ...checkpoint.io import read, read_weights, write
 from ...checkpoint.metadata import read_metadata
+from ...checkpoint.staging import Staging
 from ...err import InputError, check_version
 from ...files import atomic_write
 from .. import state as stored
 from ..policy.state import RollbackHistory, Snapshot, State
 from ..policy.thresholds import LIMITS
 
+T = TypeVar("T")
+
+_BACKGROUND_BYTES = 32 * 2**20
+"""A smaller snapshot takes so few milliseconds that its step waits for the file."""
+_WRITER = "icefall_stability snapshot"
+_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+"""What a network file system says while it is away."""
+_LOOK_EVERY = 100
+"""Steps between looks at whether the newest snapshot is still there."""
+_FIRST_LOOKS = 10
+"""Steps after a start that all look: that is when a launcher or a script clears the folder."""
+_COMPILED_DDP = "_orig_mod.module."
+"""Before each name, where a script has saved its model with ``torch.compile`` around DDP."""
+
 
 class Snapshots:
-    """A snapshot is an icefall checkpoint without a sampler. Other runs' are left alone."""
+    """A snapshot is an icefall checkpoint without a sampler. Other runs' are left alone.
+
+    A thread writes it. The file gets its name, and older ones go, only once it is whole. Whatever
+    reads a snapshot waits for that thread, and so does Python's exit.
+    """
 
     def __init__(self, exp_dir: Path) -> None:
         self.exp_dir = exp_dir
         self.folder = exp_dir / "stability"
         self._in_memory: dict[Path, bytes] = {}
-        self._newest: tuple[Snapshot | None, Path] = (None, exp_dir)
+        self._staging = Staging()
+        self._writing: Path | None = None
+        self._error: str | None = None
+        """Why the last file could not be written."""
+        self._failed_unseen = False
+        self._newest: Snapshot | None = None
+        self._asked = 0
 
     def path(self, snapshot: Snapshot, state: State) -> Path:
         if snapshot.file:
@@ -38,11 +67,15 @@ class Snapshots:
         return self.folder / "snapshots" / f"{state.history.run[:8]}-{snapshot.updates}.pt"
 
     def newest_is_gone(self, state: State) -> bool:
-        if not state.snapshots:
+        """Whether to take another. Asked at every step, this looks at the disk only rarely."""
+        if not state.snapshots or self._failed_unseen:
             return True
-        if self._newest[0] is not state.snapshots[-1]:  # this is asked at every step
-            self._newest = state.snapshots[-1], self.path(state.snapshots[-1], state)
-        return not (os.path.isfile(self._newest[1]) or self._newest[1] in self._in_memory)
+        self._asked += 1
+        known, self._newest = self._newest == state.snapshots[-1], state.snapshots[-1]
+        if known and self._asked > _FIRST_LOOKS and self._asked % _LOOK_EVERY:
+            return False
+        path = self.path(self._newest, state)
+        return not (path == self._writing or path in self._in_memory or os.path.isfile(path))
 
     def save(
         self,
@@ -54,30 +87,44 @@ class Snapshots:
         """Write the state's newest snapshot, and remove those that it no longer lists.
 
         On a full disk the files stay as they are, and the pinned snapshots are held in memory.
+        The step then waits for each further try, until one succeeds.
 
         Returns:
-          The snapshots that there are now, and why the file could not be written.
+          The snapshots that there are now, and why the file could not be written, if that is
+          known already.
         """
-        held, error = state.snapshots, None
-        path = self.path(held[-1], state)
-        try:
+        self.wait()
+        self._failed_unseen = False
+        new = self._newest = state.snapshots[-1]
+        older = (s for s in before if s.updates < new.updates)
+        kept = (s for s in older if s in pinned or self.path(s, state) not in self._in_memory)
+        on_failure = (*kept, new)
+        with contextlib.suppress(OSError):
             times = {p.name: p.lstat().st_mtime_ns for p in self.exp_dir.glob("*.pt")}
             content["files_then"] = times
-            write(content, path, sync=False)
-            self._in_memory.pop(path, None)
-        except OSError as problem:
-            buffer, error = io.BytesIO(), str(problem)
-            torch.save(content, buffer)
-            self._in_memory[path] = buffer.getvalue()
-            older = (s for s in before if s.updates < held[-1].updates)
-            kept = (s for s in older if s in pinned or self.path(s, state) not in self._in_memory)
-            held = (*kept, held[-1])
-        paths = {self.path(snapshot, state) for snapshot in held}
-        self._in_memory = {p: data for p, data in self._in_memory.items() if p in paths}
-        with contextlib.suppress(OSError):
-            for other in set(path.parent.glob(f"{state.history.run[:8]}-*.pt")) - paths:
-                other.unlink()
-        return held, error
+        self._writing = self.path(new, state)
+        try:
+            staged = None if self._error else self._staging.copy(content)
+        except (MemoryError, OSError):  # the host has no room for a copy
+            staged = None
+        if staged is not None and self._staging.bytes >= _BACKGROUND_BYTES:
+            job = (staged, state, on_failure)
+            threading.Thread(target=self._write_behind, args=job, name=_WRITER).start()
+            return state.snapshots, None
+        self._staging.release()
+        self._write(staged or content, state, on_failure)
+        return on_failure if self._error else state.snapshots, self._error
+
+    def wait(self) -> None:
+        """Until no snapshot is being written, also by an earlier guard of this process."""
+        for thread in threading.enumerate():
+            if thread.name == _WRITER:
+                thread.join()
+
+    def release(self) -> None:
+        """Give back the memory from which snapshots are written."""
+        self.wait()
+        self._staging.release()
 
     def spare_best(self, state: State, target: Snapshot) -> None:
         """A rollback to before the best snapshot leaves it under a name that is never removed."""
@@ -89,26 +136,34 @@ class Snapshots:
 
     def load(self, snapshot: Snapshot, state: State) -> dict[str, Any] | None:
         """All of a snapshot, or None if it is gone or damaged."""
+        self.release()
         path = self.path(snapshot, state)
         if path in self._in_memory:
             data = io.BytesIO(self._in_memory[path])
             return torch.load(data, map_location="cpu", weights_only=False)
         try:
-            return read(path)
+            content = patiently(lambda: read(path))
         except InputError as error:
             logging.warning(f"Passing over a snapshot. {error}")
             return None
+        consume_prefix_in_state_dict_if_present(content["model"], _COMPILED_DDP)
+        return content
 
     def weights(self, snapshot: Snapshot, state: State) -> dict[str, Any]:
         """Its ``model`` alone."""
+        self.wait()
         path = self.path(snapshot, state)
         in_memory = self.load(snapshot, state) if path in self._in_memory else None
-        return in_memory["model"] if in_memory else read_weights(path)
+        weights = in_memory["model"] if in_memory else patiently(lambda: read_weights(path))
+        consume_prefix_in_state_dict_if_present(weights, _COMPILED_DDP)
+        return weights
 
     def stand_ins(self, state: State) -> list[Snapshot]:
         """This run's latest checkpoints, which serve where snapshots are lost."""
-        found = {}
-        for _, path in newest_first(self.exp_dir):
+        found, files = {}, []
+        with contextlib.suppress(OSError):
+            files = patiently(lambda: newest_first(self.exp_dir))
+        for _, path in files:
             with contextlib.suppress(InputError):
                 then = stored.load(read_metadata(path).get("stability", {}))
                 step, updates = then.progress.step, then.progress.updates
@@ -138,3 +193,41 @@ class Snapshots:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             logging.warning(f"Ignoring {path}, which is damaged ({error!r}).")
             return None
+
+    def _write_behind(
+        self, content: dict[str, Any], state: State, on_failure: Sequence[Snapshot]
+    ) -> None:
+        self._write(content, state, on_failure)
+        self._failed_unseen = self._error is not None  # the next step tries again, and tells
+
+    def _write(self, content: dict[str, Any], state: State, on_failure: Sequence[Snapshot]) -> None:
+        path, held = self.path(state.snapshots[-1], state), state.snapshots
+        try:
+            write(content, path, sync=False)
+            self._in_memory.pop(path, None)
+            self._error = None
+        except OSError as problem:
+            buffer, self._error, held = io.BytesIO(), str(problem), tuple(on_failure)
+            torch.save(content, buffer)
+            self._in_memory[path] = buffer.getvalue()
+        finally:
+            self._writing = None
+        paths = {self.path(snapshot, state) for snapshot in held}
+        self._in_memory = {p: data for p, data in self._in_memory.items() if p in paths}
+        with contextlib.suppress(OSError):
+            for other in set(path.parent.glob(f"{state.history.run[:8]}-*.pt")) - paths:
+                other.unlink()
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Try again, with growing waits, while the storage is away. A missing file fails at once."""
+    waited = 0.0
+    while True:
+        try:
+            return work()
+        except (OSError, InputError) as error:
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if getattr(cause, "errno", None) not in _PASSING or waited >= LIMITS.file_wait:
+                raise
+        time.sleep(waited + LIMITS.first_wait)
+        waited += waited + LIMITS.first_wait

@@ -53,6 +53,8 @@ class Trials:
 
     def audit(self, action: Audit, state: State) -> Audited:
         flaw = None if action.failure else self.flaw(optimizer_too=True)
+        if action.failure or action.final:
+            self._snapshots.release()
         sample = self._auditor.sample(action.final)
         own = [sum(batch.lengths[row] for row in rows) for batch, rows in sample]
         frames = [n for theirs in self._ranks.gather(own) for n in theirs]
@@ -106,11 +108,14 @@ class Trials:
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        present = [p.detach().to("cpu", copy=True) for p in self._weights()]
+        """The ranks' weights are the same, so rank 0 alone keeps them meanwhile."""
+        weights = self._weights()
+        present = [p.detach().to("cpu", copy=True) for p in weights if self._ranks.rank == 0]
         try:
             with self._auditor.session():
                 yield
         finally:
             with torch.no_grad():
-                for p, values in zip(self._weights(), present):
+                for p, values in zip(weights, present):
                     p.copy_(values)
+        self._ranks.broadcast(weights)
