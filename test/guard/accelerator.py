@@ -4,8 +4,9 @@ It is torch's spare device type, PrivateUse1, with real values: each tensor keep
 tensor, on which the CPU's kernels run. As a GPU does, it refuses ``.numpy()`` and operations on
 mixed devices. It records every read, that is, every time the host would have to wait for a value.
 
-It has no autocast, streams, allocator or NCCL, and it draws on the host's random state. Its type
-is not ``cuda``, so it does not run what is written for that name alone.
+It has no autocast, streams, allocator or NCCL. Its operations draw on the host's random state, and
+``GENERATOR`` stands for its own. Its type is not ``cuda``, so it does not run what is written for
+that name alone.
 :func:`install` cannot be undone, so call it in a process of its own, before any backward pass.
 """
 
@@ -29,6 +30,8 @@ _TAKE_HOST_TENSORS = {
 }
 """Operations that CUDA, too, lets mix devices: for a copy, indices, or lengths."""
 
+GENERATOR = torch.Generator()
+
 _reads = []
 _kernels = []
 _hook_errors = []
@@ -44,6 +47,8 @@ def install():
         return kernel
 
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME)
+    getattr(torch, NAME).get_rng_state = lambda device: GENERATOR.get_state()
+    getattr(torch, NAME).set_rng_state = lambda state, device: GENERATOR.set_state(state)
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(device=...) fills on the host first
     library = torch.library.Library("aten", "IMPL")
     library.impl("empty.memory_format", allocate(torch.empty), "PrivateUse1")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from icefall_stability import Guard, GuardConfig
+from icefall_stability.guard.act import reducer, replicas, snapshots
 from icefall_stability.testing import inject
 
 VOCAB, DIM, FRAMES_PER_TOKEN = 6, 8, 4
@@ -157,6 +158,11 @@ def fingerprint(*parts):
 
     add([part.state_dict() for part in parts])
     return digest.hexdigest()
+
+
+def as_for_a_large_model():
+    """In a process of its own: many buckets, snapshots by a thread, and a rollback in pieces."""
+    reducer._LAST_BUCKET_BYTES, snapshots._BACKGROUND_BYTES, replicas._SMALL = 16, 0, 16
 
 
 def at(count, fault):

@@ -32,7 +32,7 @@ from icefall_stability.testing import (
 from . import accelerator
 from .accelerator import NAME as DEVICE
 from .accelerator import reading
-from .rig import Eden, Net, Rig, ctc, make_batch, without
+from .rig import Eden, Net, Rig, as_for_a_large_model, ctc, make_batch, without
 
 pytestmark = pytest.mark.skipif(
     not accelerator.IS_POSSIBLE, reason=f"torch {torch.__version__} cannot simulate a device"
@@ -180,6 +180,16 @@ def a_batch_that_does_not_fit_is_split(rig):
         stock.stock_step()
         assert step.applied and step.info["cuts"] == 8 and not run.guard.quarantined
         torch.testing.assert_close(run.weights().cpu(), stock.weights().cpu())
+
+
+def a_retry_draws_the_devices_numbers_again(rig):
+    def loss_fn(model, batch):
+        drawn.append(torch.rand(1, generator=accelerator.GENERATOR).item())
+        return ctc(model, batch)
+
+    run, drawn = rig(**PLAIN), []
+    assert run.step(loss_fn=loss_fn, faults=[InfLoss()]).applied
+    assert len(drawn) > 2 and len(set(drawn)) == 1
 
 
 def a_spike_leaves_no_trace(rig):
@@ -330,6 +340,7 @@ ON_ONE_RANK = [
     a_bad_cut_costs_that_cut_alone,
     batches_may_be_on_the_device,
     a_batch_that_does_not_fit_is_split,
+    a_retry_draws_the_devices_numbers_again,
     a_spike_leaves_no_trace,
     a_nan_weight_is_rolled_back,
     a_late_nan_weight_is_found_by_the_next_step,
@@ -370,6 +381,7 @@ def be_a_rank(rank, folder):
 
 def work(folder):
     accelerator.install()
+    as_for_a_large_model()
     torch.optim.SGD([torch.zeros(1)])  # its slow imports, once for all three processes
     gc.freeze()  # the guard collects garbage whenever memory runs out
     # Forking is safe only now: the first backward pass starts the device's thread.

@@ -57,6 +57,27 @@ def test_bf16(rig):
     assert run.fingerprint() == expected
 
 
+@pytest.mark.parametrize("scale", [3.0, 2.0**60, 2.0**118])
+def test_any_scale_under_bf16_is_the_stock_one(rig, fp16, scale):
+    """The norm of the scaled gradient overflows long before the gradient does."""
+    stock, run = (
+        rig(**{**fp16(scale, growth_interval=1), "amp_dtype": torch.bfloat16}, clip_norm=5.0)
+        for _ in "ab"
+    )
+    expected = train_stock(stock, 12, clip=5.0)
+    assert any(step.reason for step in run.train(12)) == (scale > 2.0**100)
+    assert run.fingerprint() == expected and not run.incidents()
+    assert run.scaler.state_dict() == stock.scaler.state_dict()
+
+
+def test_a_sum_that_overflows_at_a_large_scale_is_skipped(rig, fp16):
+    run = rig(**fp16(2.0**127), accumulate=2, clip_running=2.0)
+    before = run.weights()
+    run.train(2, lambda model, batch: model.out.bias.sum())
+    assert torch.equal(run.weights(), before) and run.scaler.get_scale() == 2.0**126
+    assert not run.incidents()
+
+
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_accumulation_equals_one_large_batch(rig, reduction):
     options = {"net": partial(Net, norm=False), "optimizer": torch.optim.SGD, "lr": 1e-3}

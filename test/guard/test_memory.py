@@ -11,7 +11,7 @@ import torch
 from icefall_stability.guard.local.forward import is_out_of_memory
 from icefall_stability.testing import OutOfMemory
 
-from .rig import Net, ctc, make_batch
+from .rig import Net, ctc, ids, make_batch
 
 PLAIN = {"net": partial(Net, norm=False), "optimizer": torch.optim.SGD, "lr": 1e-3}
 
@@ -83,6 +83,30 @@ def test_other_wordings():
     for text in ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_ALLOC_FAILED when"):
         assert is_out_of_memory(RuntimeError(text))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
+
+
+@pytest.mark.parametrize("cured_by_a_split", [True, False])
+def test_cudnns_vague_error_means_memory_only_if_a_split_cures_it(run, cured_by_a_split):
+    def loss_fn(model, batch):
+        if len(batch["inputs"]) > 4 if cured_by_a_split else "3-2" in ids(batch):
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.")
+        return ctc(model, batch)
+
+    run.train(2)
+    assert run.step(loss_fn=loss_fn).applied
+    (incident,) = run.incidents()
+    expected = ("out_of_memory", None) if cured_by_a_split else ("quarantine", "error")
+    assert (incident["kind"], incident.get("reason")) == expected
+    assert bool(run.guard.state_dict()["too_big"]) == cured_by_a_split
+
+
+def test_a_layer_that_cudnn_never_takes_is_raised_at_once(run):
+    def loss_fn(model, batch):
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    with pytest.raises(RuntimeError, match="unable to find an engine"):
+        run.step(loss_fn=loss_fn)
+    assert not run.incidents("out_of_memory")
 
 
 UNDER_A_CAP = """

@@ -1,15 +1,18 @@
 """Real gloo processes on loopback. One group a world size runs every scenario in turn."""
 
+import contextlib
 import datetime
 import json
 import traceback
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 
 from icefall_stability import (
     Guard,
@@ -18,6 +21,7 @@ from icefall_stability import (
     load_latest_checkpoint,
     save_checkpoint,
 )
+from icefall_stability.guard.act.reducer import CAN_OVERLAP
 from icefall_stability.testing import (
     GradientSpike,
     InfLoss,
@@ -27,7 +31,17 @@ from icefall_stability.testing import (
     OutOfMemory,
 )
 
-from .rig import Net, Rig, Wide, at, ctc, kill_layer, make_unalignable
+from .rig import (
+    Net,
+    Rig,
+    Wide,
+    as_for_a_large_model,
+    at,
+    ctc,
+    fingerprint,
+    kill_layer,
+    make_unalignable,
+)
 
 
 class Branching(Net):
@@ -67,6 +81,101 @@ def equals_stock_ddp(rig, rank):
         torch.testing.assert_close(run.model.out.weight, stock.model.out.weight, atol=1e-3, rtol=0)
     elif rank == 0:
         assert run.fingerprint() == stock.fingerprint()
+
+
+class Skipping(Net):
+    """Its last parameters have no gradient, so their bucket is the first to go."""
+
+    def __init__(self):
+        super().__init__()
+        self.skipped = torch.nn.Linear(3, 3)
+
+
+class Checkpointed(Net):
+    """The graph does not show ``hidden``, whose gradient comes in two parts."""
+
+    def forward(self, x):
+        x = self.embed(x)
+        for _ in range(2):
+            x = checkpoint(self.hidden, x.relu(), use_reentrant=True)
+        return self.out(x)
+
+
+class KeepsGradients(torch.optim.Adam):
+    def zero_grad(self):
+        super().zero_grad(set_to_none=False)
+
+
+@contextlib.contextmanager
+def sending():
+    """Yields a list with the size of each all-reduce of gradients."""
+    sizes, all_reduce = [], dist.all_reduce
+
+    def spy(tensor, **options):
+        sizes.extend([len(tensor)] if options.get("async_op") and len(tensor) > 1 else [])
+        return all_reduce(tensor, **options)
+
+    with mock.patch.object(dist, "all_reduce", spy):
+        yield sizes
+
+
+def gradients_are_sent_during_backward_and_once(rig, rank):
+    for net, accumulate in [(Skipping, 1), (Net, 2), (Checkpointed, 1)][: 3 * CAN_OVERLAP]:
+        run, early = rig(net=net, accumulate=accumulate), []
+        with sending() as layout:
+            run.train(accumulate)
+        run.train(4)
+        with sending() as sent:
+            run.model.embed.weight.register_hook(lambda _, e=early, s=sent: e.append(len(s)))
+            run.train(accumulate)
+        assert sent == layout and early[-1] >= len(layout) - 1 >= 2, (net, early, layout)
+        assert_identical(run)
+
+
+def overlap_changes_no_bit(rig, rank):
+    """``flush`` sends the gradients after the backward pass."""
+    kinds = [{"net": Branching}, {"net": Checkpointed}, {"optimizer": KeepsGradients}]
+    faults = [InfLoss(3, rank=1), OutOfMemory(4, rank=0, in_backward=True), OutOfMemory(5, rank=1)]
+    for options in kinds:
+        run, late = rig(**options, clip_norm=5.0), rig(**options, clip_norm=5.0, accumulate=2)
+        for number in range(1, 9):
+            for each in (run, late):
+                each.model.out.bias.requires_grad_(number > 5)
+                each.step(faults=faults), each.guard.flush()
+        assert run.fingerprint() == late.fingerprint(), options
+        assert_identical(run)
+
+
+def accumulation_overlaps_alike(rig, rank):
+    run, late = (rig(net=Branching, accumulate=n, loss_reduction="mean") for n in (3, 4))
+    for _ in range(3):
+        run.train(3), late.train(3), late.guard.flush()
+    assert run.fingerprint() == late.fingerprint()
+
+
+def compiled_around_ddp(rig, rank):
+    if hasattr(torch, "compile") and dist.get_world_size() == 2:
+        run, plain, graphs = rig(), rig(), []
+        model = torch.compile(DDP(run.model), backend=lambda g, _: graphs.append(g) or g.forward)
+        run.guard = Guard(model, run.optimizer, exp_dir=run.exp_dir)
+        for each in (run, plain):
+            each.train(4, faults=[InfLoss(3, rank=1)])
+        assert graphs and run.fingerprint() == plain.fingerprint()
+        assert run.guard.quarantined == {"1003-0"} and not run.incidents("retry")
+
+
+def a_rollback_overwrites_each_ranks_own_tensors(rig, rank):
+    for averages in (rank == 0, True):
+        run = rig(snapshot_every=3, model_avg=averages)
+        parts = [run.model, run.optimizer, *[run.model_avg] * averages]
+        run.train(3)
+        then, moment = fingerprint(*parts), run.optimizer.state[run.model.out.weight]["exp_avg"]
+        run.step()
+        if averages:
+            run.model_avg.out.weight.data += 1
+        assert run.step(faults=[NanWeight(rank=1)]).rolled_back and fingerprint(*parts) == then
+        restored = run.optimizer.state[run.model.out.weight]["exp_avg"]
+        assert restored is moment or not CAN_OVERLAP  # old torch's optimizers copy what they load
 
 
 def faults_on_one_rank_lose_no_step(rig, rank):
@@ -184,6 +293,11 @@ def sync_batch_norm_is_refused(rig, rank):
 
 SCENARIOS = [
     equals_stock_ddp,
+    gradients_are_sent_during_backward_and_once,
+    overlap_changes_no_bit,
+    accumulation_overlaps_alike,
+    compiled_around_ddp,
+    a_rollback_overwrites_each_ranks_own_tensors,
     faults_on_one_rank_lose_no_step,
     a_rank_loses_its_whole_batch,
     a_spike_and_a_nan_weight_on_one_rank,
@@ -201,6 +315,7 @@ SCENARIOS = [
 
 
 def work(rank, world_size, folder):
+    as_for_a_large_model()
     for scenario in SCENARIOS:
         home = folder / scenario.__name__
         dist.init_process_group(

@@ -64,7 +64,7 @@ class Rollbacks:
     def stop(self, action: do.Stop, state: State) -> seen.Stopped:
         snapshots, script = self._snapshots, self._script
         progress, rates, good, flags = None, state.rates, None, {}
-        if action.target and (content := self._fetch(action.target, state)):
+        if action.target and (content := self._fetch(action.target, state)) is not None:
             if action.record is not None:
                 progress, rates, _, _ = self._restore(content, state, state.history.base_lr)
             where = (snapshots.exp_dir, content, snapshots.path(action.target, state))

@@ -1,0 +1,110 @@
+"""A healthy batch is not copied, and yet nothing that loss_fn does to it lasts."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from icefall_stability.testing import InfLoss, OutOfMemory
+
+from .rig import ctc, make_batch
+
+EDITS = {
+    "method": lambda x: x.mul_(2),
+    "operator": lambda x: x.__iadd__(1),
+    "item": lambda x: x.__setitem__((slice(None), 0), 0),
+    "view": lambda x: x.transpose(1, 2)[:, 1:].split(2, 1)[1].zero_(),
+    "bits": lambda x: x[:, 1:].view(torch.int32).zero_(),
+    "data": lambda x: x.data.neg_(),
+    "out": lambda x: torch.mul(x, 2, out=x),
+    "flag": lambda x: F.threshold(x, 0.5, 0.0, True),
+    "keyword": lambda x: torch.nn.init.constant_(tensor=x[:, 0], val=1.0),
+    "list": lambda x: torch._foreach_mul_([x[:, 0], x[:, 1]], 2),
+    "numpy": lambda x: x[:, 0].numpy().fill(0),
+}
+
+
+def editing(edit, seen=None):
+    def loss_fn(model, batch):
+        if seen is not None and len(batch["inputs"]) == 8:
+            seen.append(batch["inputs"].clone())
+        edit(batch["inputs"])
+        return ctc(model, batch)
+
+    return loss_fn
+
+
+def test_a_healthy_batch_is_not_copied(run):
+    def loss_fn(model, part):
+        out = ctc(model, part)
+        assert type(out[0]) is torch.Tensor
+        seen.extend([part["inputs"], part["supervisions"]["num_frames"]])
+        return out
+
+    for number in range(3):
+        batch, seen = make_batch(number), []
+        assert run.step(batch, loss_fn).applied
+        own = [batch["inputs"], batch["supervisions"]["num_frames"]]
+        assert [(type(t), t.data_ptr()) for t in seen] == [(type(t), t.data_ptr()) for t in own]
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_reaches_the_model_and_nothing_else(rig, edit):
+    run, stock = rig(), rig()
+    run.train(2), stock.stock_step(), stock.stock_step()
+    batch, seen = make_batch(3), []
+    run.step(batch, editing(edit)), stock.stock_step(make_batch(3), editing(edit))
+    assert run.fingerprint() == stock.fingerprint()
+    assert torch.equal(batch["inputs"], make_batch(3)["inputs"])
+
+    assert run.step(make_batch(4), editing(edit, seen), [InfLoss()]).applied
+    assert len(seen) == 2 and all(torch.equal(x, make_batch(4)["inputs"]) for x in seen)
+
+
+def test_an_audit_sees_the_batch_as_it_came(run):
+    seen = []
+    run.train(2)
+    run.step(make_batch(3), editing(EDITS["method"], seen))
+    run.guard.finish()
+    assert (
+        sum(torch.equal(x, make_batch(3)["inputs"]) for x in seen) == 3
+    )  # and two sets of weights
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_that_edits_is_caught(rig, caplog):
+    edit = torch.jit.CompilationUnit("def edit(x):\n    return x.mul_(2)\n").edit
+    run, plain = rig(), rig()
+    for number in (1, 2):
+        faults = [OutOfMemory()] if number == 1 else [InfLoss()]
+        run.step(make_batch(number), editing(edit), faults)
+        plain.step(make_batch(number), editing(EDITS["method"]), faults)
+    assert run.fingerprint() == plain.fingerprint() and "in place" not in caplog.text
+
+    batch = make_batch(4)
+    plain.step(make_batch(3, tokens=20), editing(edit))
+    plain.step(batch, editing(edit))
+    assert torch.equal(batch["inputs"], make_batch(4)["inputs"])
+    assert caplog.text.count("changed this batch in place") == 1
+
+
+def test_a_lent_batch_can_be_saved_and_copied(run):
+    def loss_fn(model, batch):
+        kept.extend([pickle.dumps(batch["inputs"][1:]), copy.deepcopy(batch)["inputs"]])
+        return ctc(model, batch)
+
+    kept = []
+    run.step(make_batch(1), loss_fn)
+    assert b"icefall_stability" not in kept[0] and type(kept[1]) is torch.Tensor
+    assert torch.equal(pickle.loads(kept[0]), make_batch(1)["inputs"][1:])
+
+
+def test_a_loss_that_refuses_a_loan_gets_copies(run):
+    def loss_fn(model, batch):
+        assert type(batch["inputs"]) is torch.Tensor
+        return ctc(model, batch)
+
+    assert all(step.applied for step in run.train(3, loss_fn))
+    assert len(run.incidents()) == 1
