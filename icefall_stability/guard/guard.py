@@ -229,7 +229,7 @@ class Guard:
           batch: From one of lhotse's datasets. Any other kind needs ``select_rows``, or it is
             guarded as a whole: never split, and with none of its cuts named.
           loss_fn: ``loss_fn(model, batch)`` returns the loss or ``(loss, info)``. It gets the
-            bare module and a copy of the batch, and may be called again on parts of it.
+            bare module, and may be called again on parts of the batch, as it was before any edit.
           update: For a script that accumulates by its own count. False holds this gradient, and
             True applies the sum of all that are held. None follows ``GuardConfig.accumulate``.
 

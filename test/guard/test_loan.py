@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from icefall_stability.testing import InfLoss, OutOfMemory
+from icefall_stability.testing import InfLoss
 
 from .rig import ctc, make_batch
 
@@ -74,20 +74,16 @@ def test_an_audit_sees_the_batch_as_it_came(run):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_that_edits_is_caught(rig, caplog):
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_torchscript_that_edits_is_caught(run, caplog, from_the_start):
     edit = torch.jit.CompilationUnit("def edit(x):\n    return x.mul_(2)\n").edit
-    run, plain = rig(), rig()
-    for number in (1, 2):
-        faults = [OutOfMemory()] if number == 1 else [InfLoss()]
-        run.step(make_batch(number), editing(edit), faults)
-        plain.step(make_batch(number), editing(EDITS["method"]), faults)
-    assert run.fingerprint() == plain.fingerprint() and "in place" not in caplog.text
-
-    batch = make_batch(4)
-    plain.step(make_batch(3, tokens=20), editing(edit))
-    plain.step(batch, editing(edit))
-    assert torch.equal(batch["inputs"], make_batch(4)["inputs"])
-    assert caplog.text.count("changed this batch in place") == 1
+    if not from_the_start:
+        run.step(), run.step(loss_fn=editing(edit))
+    assert ("changed this batch in place" in caplog.text) != from_the_start
+    for number in (3, 4):
+        seen = []
+        assert run.step(make_batch(number), editing(edit, seen), [InfLoss()]).applied
+        assert len(seen) == 2 and torch.equal(*seen)
 
 
 def test_a_lent_batch_can_be_saved_and_copied(run):
@@ -96,6 +92,7 @@ def test_a_lent_batch_can_be_saved_and_copied(run):
         return ctc(model, batch)
 
     kept = []
+    run.step()
     run.step(make_batch(1), loss_fn)
     assert b"icefall_stability" not in kept[0] and type(kept[1]) is torch.Tensor
     assert torch.equal(pickle.loads(kept[0]), make_batch(1)["inputs"][1:])

@@ -88,12 +88,12 @@ def test_other_wordings():
 @pytest.mark.parametrize("cured_by_a_split", [True, False])
 def test_cudnns_vague_error_means_memory_only_if_a_split_cures_it(run, cured_by_a_split):
     def loss_fn(model, batch):
-        if len(batch["inputs"]) > 4 if cured_by_a_split else "3-2" in ids(batch):
+        if len(batch["inputs"]) > 1 if cured_by_a_split else "3-1" in ids(batch):
             raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.")
         return ctc(model, batch)
 
     run.train(2)
-    assert run.step(loss_fn=loss_fn).applied
+    assert run.step(make_batch(3, size=2), loss_fn).applied
     (incident,) = run.incidents()
     expected = ("out_of_memory", None) if cured_by_a_split else ("quarantine", "error")
     assert (incident["kind"], incident.get("reason")) == expected
@@ -105,7 +105,7 @@ def test_a_layer_that_cudnn_never_takes_is_raised_at_once(run):
         raise RuntimeError("GET was unable to find an engine to execute this computation")
 
     with pytest.raises(RuntimeError, match="unable to find an engine"):
-        run.step(loss_fn=loss_fn)
+        run.step({"inputs": torch.ones(1)}, loss_fn)
     assert not run.incidents("out_of_memory")
 
 

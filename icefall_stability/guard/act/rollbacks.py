@@ -69,7 +69,8 @@ class Rollbacks:
                 progress, rates, _, _ = self._restore(content, state, state.history.base_lr)
             where = (snapshots.exp_dir, content, snapshots.path(action.target, state))
             good, start_batch = self._ranks.on_rank_zero(lambda: exp_dir.export(*where))
-            flags = script.start_flags(start_batch, content) if start_batch else {}
+            if start_batch:
+                flags = self._ranks.on_rank_zero(lambda: script.start_flags(start_batch, content))
         lr_flag = "--" + (script.lr_key or "base_lr").replace("_", "-")
         about = (lr_flag, describe_run(script.params), str(snapshots.folder / FILENAME))
         return seen.Stopped(action, progress, rates, good, flags, script.command(), *about)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ _MAY_WRITE = re.compile(
 
 
 class Lender:
-    """TorchScript and native code write unseen. So the first batch is lent against a spare copy,
-    and a ``loss_fn`` that is caught at it gets copies from then on."""
+    """TorchScript and native code write unseen. So the first batch is lent as it is, against a
+    spare copy, and a ``loss_fn`` that has changed it gets copies from then on."""
 
     def __init__(self) -> None:
         self.copies = False
@@ -36,14 +37,15 @@ class Lender:
     def lending(self, batch: Any) -> Iterator[Any]:
         """Yields the batch in containers of its own. Changes to that leave ``batch`` as it is."""
         loans: list[_Loan] = []
+        copies = self.copies or _has_compiled()
 
         def lend(tensor: Tensor) -> Tensor:
             plain = type(tensor) is Tensor and tensor.layout == torch.strided
             plain = plain and not (tensor.requires_grad or tensor.is_inference())
-            if self.copies or not (plain and tensor.numel() and tensor.is_contiguous()):
+            if copies or not (plain and tensor.numel() and tensor.is_contiguous()):
                 return tensor.clone()
             loans.append(_Loan(tensor, with_spare=self._is_first))
-            return loans[-1].cover(tensor.detach())
+            return tensor.detach() if self._is_first else loans[-1].cover(tensor.detach())
 
         try:
             yield map_tensors(batch, lend)
@@ -51,6 +53,11 @@ class Lender:
             self._is_first = False
             for loan in loans:
                 self.copies |= loan.end()
+
+
+def _has_compiled() -> bool:
+    """``torch.compile`` cannot trace a lent tensor, and may be given any part of the batch."""
+    return any(getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).values())
 
 
 class _Loan:
