@@ -7,6 +7,13 @@ In ``stored/v1``, all written by 0.1.0:
 - ``samplers.json`` has sampler states, each with the batches that every rank had still to see.
 - ``work/`` is the recipe's work dir, stopped in its second epoch, without the features.
 - ``patched/`` has a toy recipe as ``patch`` left it, at all levels and at ``helpers`` alone.
+
+In ``stored/v2``, where the guard's state, the ledger and the quarantine are at version 2:
+
+- ``preempted/`` is the exp dir of ``stored/job.py`` after a SIGTERM at step 70. It has had a NaN
+  cut, two cuts listed by the user, and two rollbacks to step 50, which ``epoch-3.pt`` precedes.
+  ``preempted-next.json`` has that run's next four batches and its weights after them.
+- ``died-twice.txt`` is its record of deaths, after two further starts were killed in step 72.
 """
 
 import json
@@ -26,9 +33,11 @@ from icefall_stability.cli import main
 from icefall_stability.testing import NanWeight
 
 from .guard.rig import Eden, Rig
+from .stored.job import Job, write_corpus_with_a_bad_cut
 from .stored.program import SAMPLERS, Program, ids, write_corpus
 
 V1 = Path(__file__).parent / "stored" / "v1"
+V2 = V1.with_name("v2")
 SAMPLER_STATES = json.loads((V1 / "samplers.json").read_text())
 
 
@@ -170,3 +179,86 @@ def test_a_work_dir_trains_on_and_decodes(tmp_path):
     assert (last["batch_idx_train"], last["progress"]["batches_seen"]) == (8, 8)
     assert (last["hidden_size"], last["return_to_best"], last["warmup_steps"]) == (2, True, 4)
     assert last["progress"]["valid_loss"] < load(work / "exp" / "epoch-1.pt")["best_valid_loss"]
+
+
+@pytest.fixture(scope="module")
+def bad_corpus(tmp_path_factory):
+    return write_corpus_with_a_bad_cut(tmp_path_factory.mktemp("stored") / "cuts")
+
+
+@pytest.fixture
+def preempted(tmp_path):
+    return shutil.copytree(V2 / "preempted", tmp_path / "exp")
+
+
+@pytest.mark.library
+def test_a_preempted_run_goes_on_as_it_did_and_finishes(bad_corpus, preempted):
+    job, then = Job(bad_corpus, preempted), json.loads((V2 / "preempted-next.json").read_text())
+    assert job.went_on and job.params["batch_idx_train"] == 70
+    assert (job.guard.base_lr, job.guard.rollbacks) == (0.005, 2)
+    steps = job.steps()
+    assert [cuts for _, cuts in islice(steps, 4)] == then["cuts"]
+    for name, value in job.model.state_dict().items():
+        torch.testing.assert_close(value, torch.tensor(then["weights"][name]))
+    assert all(step.applied for step, _ in steps)
+    before, now = (
+        json.loads((folder / "stability" / "status.json").read_text())
+        for folder in (V2 / "preempted", preempted)
+    )
+    assert (now["state"], now["steps_made_up"]) == ("finished", before["steps_lost"])
+    assert all(isinstance(now[key], type(value)) for key, value in before.items())
+
+
+@pytest.mark.library
+def test_a_failure_after_the_stored_ones_goes_a_snapshot_further_back(bad_corpus, preempted):
+    snapshot = load(next(preempted.glob("stability/snapshots/*-0.pt")))
+    job = Job(bad_corpus, preempted)
+    assert next(job.steps([NanWeight(step=1)]))[0].rolled_back
+    assert_equal(job.model.state_dict(), snapshot["model"])
+    assert (job.params["batch_idx_train"], job.guard.base_lr) == (0, 0.00125)
+
+
+@pytest.mark.library
+def test_the_ledger_keeps_a_base_lr_that_was_lowered_after_the_checkpoint(bad_corpus, preempted):
+    (preempted / "checkpoint-70.pt").unlink()
+    assert load(preempted / "epoch-3.pt")["stability"]["ledger"]["base_lr"] == 0.02
+    job = Job(bad_corpus, preempted)
+    assert (job.params["start_epoch"], job.guard.base_lr, job.guard.rollbacks) == (4, 0.005, 2)
+
+
+@pytest.mark.library
+def test_a_new_run_keeps_the_quarantine_and_the_earlier_status(bad_corpus, preempted):
+    job, listed = Job(bad_corpus, preempted, num_epochs=1), {"take #2", "train-11", "train-7"}
+    assert not job.went_on and job.guard.quarantined == read_quarantine(preempted) == listed
+    trained = {cut_id for _, cuts in job.steps() for cut_id in cuts}
+    assert trained == {f"train-{number}" for number in range(48)} - listed
+    (kept,) = preempted.glob("stability/earlier-runs/*/status.json")
+    assert kept.read_bytes() == (V2 / "preempted" / "stability" / "status.json").read_bytes()
+
+
+@pytest.mark.library
+def test_the_record_of_deaths_spares_a_third_start(bad_corpus, preempted):
+    shutil.copy(V2 / "died-twice.txt", preempted / "stability" / "batch-0.txt")
+    steps = islice(Job(bad_corpus, preempted).steps(), 3)
+    assert [step.applied for step, _ in steps] == [True, False, True]
+    last = json.loads((preempted / "stability" / "incidents.jsonl").read_text().splitlines()[-1])
+    assert (last["kind"], last["step"]) == ("fatal_batch", 72)
+
+
+@pytest.mark.library
+def test_a_failure_is_replayed(bad_corpus, preempted, capsys):
+    folder = preempted / "stability" / "failures" / "step-54"
+    with pytest.raises(SystemExit, match="0"):
+        next(Job(bad_corpus, preempted, guard_replay=str(folder)).steps())
+    report, record = capsys.readouterr().out, json.loads((folder / "record.json").read_text())
+    assert f"Replay of step 54, on 3 cuts ({', '.join(record['cuts'])})" in report
+    assert "Even fp32 is not finite, from 0 on." in report
+
+
+def test_doctor_reads_the_status_and_the_failure_record(capsys):
+    main(["doctor", str(V2 / "preempted"), "--json"])
+    found = json.loads(capsys.readouterr().out)
+    (note,) = (finding for finding in found["findings"] if finding["kind"] == "preempted")
+    assert found["preempted"] and "checkpoint-70.pt" in note["evidence"][0]["text"]
+    (failure,) = found["failures"]
+    assert (failure["step"], failure["first_non_finite"]) == (54, "0.weight")
