@@ -543,6 +543,19 @@ class DeviceDead(_OfCuts):
 
 
 @dataclass(frozen=True)
+class Crashed(Event):
+    """No incident, since the traceback is in the script's hands, and it may catch the error."""
+
+    kind, keys, level = "crash", "error rank", logging.INFO
+    is_urgent = is_one_ranks = True
+    error: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} raised {one_line(self.error)}"
+
+
+@dataclass(frozen=True)
 class FatalBatch(_OfCuts):
     kind, keys = "fatal_batch", "cuts rank"
     rank: int

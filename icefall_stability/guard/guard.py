@@ -16,7 +16,7 @@ from torch import nn
 
 from .. import events
 from ..distributed import RankGroup
-from ..err import InputError
+from ..err import InputError, TrainingAborted
 from ..events import CutFault, Event
 from ..lr.backoff import is_scaled_adam
 from . import state as stored
@@ -219,6 +219,9 @@ class Guard:
             self._leave(between_steps=True)
         except RankLeaves:
             self._leave(between_steps=False)
+        except Exception as error:
+            self._tell_of_crash(error)
+            raise
         finally:
             self._in_batches = False
 
@@ -270,6 +273,7 @@ class Guard:
             self._leave(between_steps=False)
         except Exception as error:
             if not self._forward.device_is_dead():
+                self._tell_of_crash(error)
                 raise
             first = self._forward.first_error or error
             where = self._ranks.whereabouts()
@@ -341,8 +345,8 @@ class Guard:
         over ranks are up to you.
 
         Returns:
-          The summed info, or the summed loss if there is no info. None if most cuts failed,
-          or if a signal has asked the run to leave.
+          The summed info, or the summed loss if there is no info. None if most cuts failed.
+          A signal cuts it short, and it is then None, or an info of NaN.
 
         >>> import tempfile
         >>> def loss_fn(model, batch):
@@ -364,7 +368,8 @@ class Guard:
             )
         except Interrupted:
             name = signal.Signals(self._job.signal or 0).name
-            return self._tell(events.Signalled(self._state.progress.step, name, self._ranks.rank))
+            self._tell(events.Signalled(self._state.progress.step, name, self._ranks.rank))
+            return self._validator.cut_short()
         self._control.settle(seen.Validated(loss))
         return total
 
@@ -523,6 +528,10 @@ class Guard:
         finally:
             self._job.answered()
         raise AssertionError("the policy always leaves")
+
+    def _tell_of_crash(self, error: Exception) -> None:
+        if not isinstance(error, TrainingAborted):
+            self._tell(events.Crashed(self._state.progress.step, describe(error), self._ranks.rank))
 
     def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
         step = self._state.progress.step

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 
-from ...events import Event, Finished
+from ...events import Event
 
 _MOST_AT_ONCE = 16
 """A storm of incidents must not fill the machine with processes."""
@@ -18,7 +18,7 @@ _TIME_LIMIT = 120.0
 
 
 class AlertCommand:
-    """It gets each incident and the verdict, as JSON on its standard input."""
+    """It gets each incident, and how the run ends, as JSON on its standard input."""
 
     def __init__(self, command: str) -> None:
         self._words = shlex.split(command)
@@ -26,7 +26,7 @@ class AlertCommand:
 
     def __call__(self, event: Event) -> None:
         self._reap()
-        if event.level < logging.WARNING and not isinstance(event, Finished):
+        if event.level < logging.WARNING and not event.is_urgent:
             return
         if len(self._running) >= _MOST_AT_ONCE and not event.is_urgent:
             return logging.warning("Stability guard: alert_command is busy; one alert is dropped.")

@@ -11,6 +11,7 @@ from typing import Callable
 from ...events import (
     STATUS_VERSION,
     Aborted,
+    Crashed,
     DeviceDead,
     Event,
     Finished,
@@ -50,7 +51,7 @@ class StatusFile:
             phase, checkpoint = "stopped", event.last_good_checkpoint
         elif isinstance(event, Preempted):
             phase, checkpoint = "preempted", event.checkpoint
-        elif isinstance(event, DeviceDead):
+        elif isinstance(event, (DeviceDead, Crashed)):
             phase = "stopped"
         status = {
             "version": STATUS_VERSION,

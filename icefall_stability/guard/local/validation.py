@@ -38,6 +38,14 @@ class Validator:
         self._tell = tell
         self._tell_of_error = tell_of_error
         self._named: set[str | None] = set()
+        self._so_far: Any = None
+
+    def cut_short(self) -> Any:
+        """The sum so far with NaN for each number, so that it is logged as usual and is no best."""
+        total = self._so_far
+        for key in total if isinstance(total, dict) else ():
+            total[key] = math.nan
+        return total if isinstance(total, dict) else None
 
     @torch.no_grad()
     def _batch(self, rows: CutBatch, loss_fn: LossFn) -> tuple[Pass, int]:
@@ -57,6 +65,7 @@ class Validator:
         self, batches: Iterable[tuple[CutBatch, Findings]], loss_fn: LossFn
     ) -> tuple[Any, float]:
         """The summed info (or loss), which is None if most cuts failed; and the loss a frame."""
+        self._so_far = None
         total, error, used, lost = None, None, 0, 0
         losses: list[Tensor] = []
         frames = 0
@@ -72,6 +81,7 @@ class Validator:
                 losses.append(result.loss)
                 frames += sum(batch.lengths[row] for row in result.rows)
                 total = add_info(total, float(result.loss) if result.info is None else result.info)
+                self._so_far = total
         if error is not None and not used:
             raise error
         if lost:
