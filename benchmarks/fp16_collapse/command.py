@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 import time
 import warnings
 from pathlib import Path
@@ -32,16 +31,11 @@ def main():
     )
     parser.add_argument("--chart", type=Path, default=Path("docs/images/fp16-collapse.png"))
     args = parser.parse_args()
-    if "ICEFALL_ROOT" not in os.environ:
-        parser.error("Set ICEFALL_ROOT to a checkout of icefall.")
     torch.set_num_threads(1)
     logging.basicConfig(level=logging.INFO, handlers=[logging.NullHandler()])
     warnings.simplefilter("ignore")
 
-    train = speech.read(args.an4 / "train-clean-5")
-    test = speech.read(args.an4 / "dev-clean-2", args.an4 / "test-clean")
-    if not (train and test):
-        parser.error(f"{args.an4} lacks train-clean-5, or dev-clean-2 and test-clean.")
+    train, test = speech.train_and_test(args.an4)
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
 

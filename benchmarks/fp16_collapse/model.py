@@ -29,6 +29,8 @@ def icefall(name):
 @functools.cache
 def _prepare_imports():
     """Stand in for k2, and point CUDA's autocast at the CPU."""
+    if "ICEFALL_ROOT" not in os.environ:
+        sys.exit("Set ICEFALL_ROOT to a checkout of icefall.")
     k2 = types.ModuleType("k2")
     for name, (shift, offset) in SWOOSH.items():
         vars(k2).update(_swoosh(name, shift, offset))

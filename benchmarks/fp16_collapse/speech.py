@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import string
+import sys
 
 import kaldialign
 import soundfile
@@ -17,7 +18,14 @@ LONGEST_FRAMES = 200
 BATCHES_AN_EPOCH, CUTS_A_BATCH = 33, 8
 
 
-def read(*folders):
+def train_and_test(an4):
+    train, test = _read(an4 / "train-clean-5"), _read(an4 / "dev-clean-2", an4 / "test-clean")
+    if not (train and test):
+        sys.exit(f"{an4} lacks train-clean-5, or dev-clean-2 and test-clean.")
+    return train, test
+
+
+def _read(*folders):
     """(features, text) of each utterance that is short, and has frames enough for CTC."""
     fbank, utterances = Fbank(FbankConfig(num_mel_bins=MEL_BINS)), []
     for listing in sorted(path for folder in folders for path in folder.rglob("*.trans.txt")):

@@ -80,7 +80,7 @@ def record(exp_dir, step, **changes):
         "history": history,
     }
     (folder / "record.json").write_text(json.dumps({**fields, **changes}))
-    (folder / "replay-0.pt").touch()
+    (folder / "replay.pt").touch()
     return folder
 
 
@@ -97,7 +97,7 @@ def test_the_latest_record_is_told_and_all_are_listed(doctor, exp_dir):
     report = doctor(exp_dir)
     assert (report["status"], kinds(report)) == ("healthy", ["failure_record"])
     (finding,) = report["findings"]
-    for part in ("running away", "embed.conv", "150 to 6,550.4 since step 100", "10.0%", "90%"):
+    for part in ("running away", "embed.conv", "150 to 6,550 since step 100", "10%", "90%"):
         assert part in finding["message"]
     assert f"--guard-replay '{folder}'" in finding["advice"]
     assert [failure["step"] for failure in report["failures"]] == [700, 400]

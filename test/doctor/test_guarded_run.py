@@ -5,10 +5,10 @@ import logging
 import pytest
 import torch
 
-from icefall_stability import Guard, TrainingAborted, save_checkpoint
+from icefall_stability import Guard, GuardConfig, TrainingAborted, save_checkpoint
 from icefall_stability.testing import NanInput, NanWeight, inject
 
-from ..guard.rig import Net, ctc, make_batch
+from ..guard.rig import Net, Wide, ctc, make_batch
 from .logs import kinds
 
 FORMAT = "%(asctime)s %(levelname)s [%(filename)s:%(lineno)d] %(message)s"
@@ -101,3 +101,37 @@ def test_a_rollback_across_epochs_that_is_made_up(doctor, tmp_path, caplog):
         assert kinds(report)[0] == "rollback" and "verdict" in kinds(report)
         assert not report["findings"][0]["advice"]
         assert report["last_good_checkpoint"] == str(tmp_path / "epoch-3.pt")
+
+
+def test_the_record_of_a_real_change_of_precision(doctor, tmp_path):
+    if not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("this torch has no GradScaler for the CPU")
+    torch.manual_seed(0)
+    model, scaler = Wide(), torch.amp.GradScaler("cpu", init_scale=1.0)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    guard = Guard(model, optimizer, None, scaler, exp_dir=tmp_path, amp_dtype=torch.float16)
+    for n in range(70):
+        model.gain.factor = 1.0 if n < 60 else 1e6
+        guard.step(make_batch(n), ctc)
+    report = doctor(tmp_path, "--html", tmp_path / "page.html")
+    (failure,) = report["failures"]
+    assert (failure["event"], failure["kind"]) == ("precision_change", "range")
+    assert failure["largest_activation"]["module"] == failure["grew"][0]["module"] == "gain.up"
+    assert failure["largest_activation"]["headroom"] < 1 and len(failure["cuts"]) == 8
+    assert f"--guard-replay {failure['folder']}" in report["findings"][0]["advice"]
+    assert "Headroom" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize("bias, status", [(0.0, "healthy"), (100.0, "failed")])
+def test_a_watcher_that_objects_has_not_passed_the_weights(doctor, tmp_path, bias, status):
+    torch.manual_seed(0)
+    model, config = Net(), GuardConfig(watch_only=True)
+    guard = Guard(
+        model, torch.optim.Adam(model.parameters(), 0.01), exp_dir=tmp_path, config=config
+    )
+    for n in range(60):
+        guard.step(make_batch(n), ctc)
+    model.out.bias.data[1] += bias
+    guard.finish()
+    report = doctor(tmp_path)
+    assert (report["status"], "verdict" in kinds(report)) == (status, status == "healthy")

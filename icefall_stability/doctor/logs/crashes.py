@@ -28,6 +28,11 @@ CAUSES = {
         "The guard stopped the run.",
         "Its report, at the end of the log, gives the cause and what to change.",
     ),
+    "unsound": Cause(
+        r"(?!)",  # only status.json tells of it
+        "The guard, which was only watching, found that the final weights are not sound.",
+        "Go back to a checkpoint from before its first warning, with `watch_only` off.",
+    ),
     "scale_collapse": Cause(
         r"grad_scale is too small",
         "The fp16 gradient scale collapsed: gradients overflowed at every scale.",

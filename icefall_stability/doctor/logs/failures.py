@@ -153,15 +153,15 @@ def describe(failure: Failure) -> str:
     if failure.first_non_finite:
         said.append(f"The first non-finite value arose in {failure.first_non_finite}.")
     if grew := [
-        f"{g.module} from {g.before:,.5g} to {g.after:,.5g} since step {g.since_step:,}"
+        f"{g.module} from {_round(g.before)} to {_round(g.after)} since step {g.since_step:,}"
         for g in failure.grew[:_MODULES_NAMED]
     ]:
         said.append(f"Outputs that grew: {'; '.join(grew)}.")
     if failure.largest:
         module, value = failure.largest
         said.append(
-            f"The largest finite output was {value:,.5g}, in {module}: {value / FP16_LIMIT:.1%} of"
-            " fp16's limit."
+            f"The largest finite output was {_round(value)}, in {module}:"
+            f" {_round(100 * value / FP16_LIMIT)}% of fp16's limit."
         )
     shares = [(*samples[-1], name) for name, samples in failure.gradient_shares.items() if samples]
     if shares := [share for share in shares if share[1] <= 1]:
@@ -172,8 +172,16 @@ def describe(failure: Failure) -> str:
     return " ".join(filter(None, said))
 
 
+def _round(size: float) -> str:
+    """
+    >>> _round(0.021286), _round(6550.4), _round(3e13)
+    ('0.0213', '6,550', '3e+13')
+    """
+    return f"{size:,.0f}" if 100 <= size < 1e7 else f"{size:.3g}"
+
+
 def replay_advice(failure: Failure) -> str:
-    if not any(failure.folder.glob("replay-*.pt")):
+    if not (failure.folder / "replay.pt").is_file():
         return ""
     flag = shlex.join(["--guard-replay", str(failure.folder)])
     return f"To replay that step in fp16, bf16 and fp32, add `{flag}` to the training command."

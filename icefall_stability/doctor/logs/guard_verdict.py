@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import check_version
-from ...events import STATUS_VERSION, Aborted, DeviceDead
+from ...events import STATUS_VERSION, Aborted, DeviceDead, RolledBack
 from ..nesting import parse_json
 from .records import log_lines
 from .series import LogLine, RankLog, Reading
@@ -36,7 +36,11 @@ def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | No
         return
     status = _read_status(status_file)
     line = LogLine(str(status_file), 1, str(status.get("verdict")))
-    if status.get("state") == "finished":
+    last = recorded[-1].value if recorded else {}
+    objected = last.get("would") in (RolledBack.kind, Aborted.kind)
+    if status.get("state") == "finished" and objected and line.text in str(last["message"]):
+        launch.errors.setdefault("unsound", line)
+    elif status.get("state") == "finished":
         launch.verdict = launch.verdict or line
     elif status.get("state") == "preempted":
         launch.preempted = launch.preempted or line

@@ -8,6 +8,8 @@ from functools import lru_cache
 from sys import intern
 from typing import Any, NamedTuple
 
+from ...events import Would
+
 _NUMBER = r"(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 _TERM = re.compile(rf"\b(\w+)={_NUMBER}(?=[,\s\]]|$)")
 _NOT_A_LOSS = re.compile(
@@ -126,6 +128,8 @@ def parse_incident(message: str) -> dict[str, Any] | None:
     if not head:
         return None
     incident = {"kind": head[1], "step": int(head[2]), "message": message[head.end() :][:500]}
+    if incident["kind"] == Would.kind:  # its words are those of a remedy that was not applied
+        return incident
     if back := _BACK_TO.search(message):
         incident["to_step"] = int(back[1])
     if rates := _RATES.search(message):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ...events import Hung
+from ...events import Hung, Would
 from .series import LogLine, RankLog, Reading, Series
 
 _SAME_LAUNCH_SECONDS = 600
@@ -48,7 +48,7 @@ class Timeline(Series):
     def guarded(self) -> bool:
         """Whether a guard is known to have acted; one that only watches leaves a stock run."""
         kinds = {event.value["kind"] for event in self.last_trained.incidents or self.incidents}
-        return bool(kinds or self.last.verdict) and "would" not in kinds
+        return bool(kinds or self.last.verdict) and Would.kind not in kinds
 
     @property
     def since_rollback(self) -> Series:
