@@ -82,7 +82,7 @@ def with_inputs_on_the_device(batch):
 
 
 def settled(run):
-    assert all(step.applied for step in run.train(YOUNG + 1))
+    assert all(step.applied for step in run.train(YOUNG + 2))
     assert len(reads(run.step)) == 1
     return run
 
@@ -253,7 +253,8 @@ def a_settled_step_reads_once(rig):
     run.step()  # it takes the first snapshot
     found = {number: reads(run.step) for number in range(2, YOUNG + 10)}
     twice = {*range(YOUNG + 1), YOUNG + 4, YOUNG + 7}
-    assert not {n: places for n, places in found.items() if len(places) != 1 + (n in twice)}
+    expected = {n: 1 + (n in twice) + (n % 50 == 2) for n in found}  # activations are sampled
+    assert not {n: places for n, places in found.items() if len(places) != expected[n]}
     assert len(reads(lambda: run.step().grad_norm)) == 1
     assert len(reads(run.step, faults=[NanInput()])) == 1  # screened on the host
     assert len(reads(run.step, faults=[GradientSpike()])) == 2  # are the weights to blame?
