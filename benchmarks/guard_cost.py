@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,11 +17,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from icefall_stability import Guard, GuardConfig, testing
+from icefall_stability.guard.policy.thresholds import LIMITS
 
 from .an4 import Setup, Training, arguments, load
-
-AUDIT_EVERY = 1600
-"""Updates between the audits that nothing asks for."""
 
 
 def take_turns(loops, steps, clock):
@@ -80,15 +79,16 @@ def step(rank, world_size, args):
 
     before, after = take_turns([stock_step, guarded_step], len(batches), time.process_time)
     audits = [b - a for a, b, count in zip(before, after, passes[2:]) if count > 1]
-    start = time.process_time()
-    guarded.guard.finish()
-    audit = (time.process_time() - start) / statistics.mean(before)
+    same = same_weights(stock.model, guarded.model)
+    with mock.patch.dict(vars(LIMITS), audit_every=1):  # a routine audit, without the wait for it
+        start = time.process_time()
+        guarded.step(batches[-1])
+    audit = (time.process_time() - start - after[-1]) / statistics.mean(before)
     return (
         f"{len(before)} steps of {1000 * statistics.mean(before):.0f} ms: guarded / stock ="
         f" {sum(after) / sum(before):.4f} in all, {median_ratio(before, after):.4f} at the median"
-        f" step. {len(audits)} audits took {sum(audits) / sum(before):.2%}. One more costs"
-        f" {audit:.1f} steps, or {audit / AUDIT_EVERY:.2%} of {AUDIT_EVERY}."
-        f" Same weights: {same_weights(stock.model, guarded.model)}"
+        f" step. {len(audits)} audits took {sum(audits) / sum(before):.2%}. A routine one"
+        f" costs {audit:.1f} steps, or {audit / LIMITS.audit_every:.2%}. Same weights: {same}"
     )
 
 

@@ -7,10 +7,11 @@ takes neither pinned memory nor the shared memory that a DataLoader's workers se
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,9 +71,8 @@ class _Loan:
         self._memory = range(start, start + tensor.numel() * tensor.element_size())
         self._views: list[Tensor] = []
 
-    def is_in(self, value: Any) -> bool:
-        plain = type(value) is Tensor and value.layout == torch.strided
-        return plain and value.device == self._tensor.device and value.data_ptr() in self._memory
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device == self._tensor.device and tensor.data_ptr() in self._memory
 
     def cover(self, view: Any) -> Tensor:
         view.loan, view.__class__ = self, Lent
@@ -114,18 +114,33 @@ class Lent(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        writes = kwargs.get("inplace") or _MAY_WRITE.fullmatch(getattr(func, "__name__", ""))
-        for loan in _loans([args[:1] or [*kwargs.values()] if writes else (), kwargs.get("out")]):
-            loan.move_to_a_copy()
+        if kwargs.get("inplace") or _may_write(getattr(func, "__name__", "")):
+            _move(args[:1] or [*kwargs.values()])
+        if "out" in kwargs:
+            _move([kwargs["out"]])
         result = Tensor.__torch_function__(func, (), args, kwargs)
-        for loan in _loans([args, *kwargs.values()]):
-            for value in result if isinstance(result, (list, tuple)) else [result]:
-                if loan.is_in(value):
-                    loan.cover(value)
+        for value in result if isinstance(result, (list, tuple)) else [result]:
+            if type(value) is Tensor and value.layout == torch.strided:
+                for loan in _loans([*args, *kwargs.values()]):
+                    if loan.holds(value):
+                        loan.cover(value)
+                        break
         return result
 
 
-def _loans(value: Any) -> set[_Loan]:
-    if isinstance(value, (list, tuple)):
-        return set().union(*map(_loans, value))
-    return {value.loan} if type(value) is Lent else set()
+@functools.cache
+def _may_write(name: str) -> bool:
+    return bool(_MAY_WRITE.fullmatch(name))
+
+
+def _move(values: Sequence[Any]) -> None:
+    for loan in set(_loans(values)):
+        loan.move_to_a_copy()
+
+
+def _loans(values: Sequence[Any]) -> Iterator[_Loan]:
+    for value in values:
+        if type(value) is Lent:
+            yield value.loan
+        elif isinstance(value, (list, tuple)):
+            yield from _loans(value)
