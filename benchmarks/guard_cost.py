@@ -180,8 +180,8 @@ def snapshot(rank, world_size, args):
     held = [f"{s - statistics.median(seconds):.2f}" for s in seconds[5::6]]
     return (
         f"{args.millions} M parameters with Adam, {size / 1e9:.2f} GB: snapshots hold their steps"
-        f" for {', '.join(held)} s, and torch.save takes {statistics.median(saves):.2f} s. They"
-        f" take {(saving - ordinary) / size:.2f} snapshots of memory. A rollback takes"
+        f" for {', '.join(held)} s, and torch.save takes {statistics.median(saves):.2f} s. With"
+        f" audits they take {(saving - ordinary) / size:.2f} snapshots of memory. A rollback takes"
         f" {back:.1f} s, and by rank {shares[:world_size]} snapshots of memory"
     )
 

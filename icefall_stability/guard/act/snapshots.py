@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ...checkpoint.folder import newest_first
@@ -120,6 +121,11 @@ class Snapshots:
         for thread in threading.enumerate():
             if thread.name == _WRITER:
                 thread.join()
+
+    def on_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies, in the memory from which snapshots are written, and so good until the next."""
+        self.wait()
+        return self._staging.copy({"tensors": list(tensors)})["tensors"]
 
     def release(self) -> None:
         """Give back the memory from which snapshots are written."""

@@ -53,7 +53,7 @@ class Trials:
 
     def audit(self, action: Audit, state: State) -> Audited:
         flaw = None if action.failure else self.flaw(optimizer_too=True)
-        if action.failure or action.final:
+        if action.failure or action.final:  # a rollback needs that memory, or nothing does
             self._snapshots.release()
         sample = self._auditor.sample(action.final)
         own = [sum(batch.lengths[row] for row in rows) for batch, rows in sample]
@@ -110,7 +110,7 @@ class Trials:
     def _leaving_no_trace(self) -> Iterator[None]:
         """The ranks' weights are the same, so rank 0 alone keeps them meanwhile."""
         weights = self._weights()
-        present = [p.detach().to("cpu", copy=True) for p in weights if self._ranks.rank == 0]
+        present = self._snapshots.on_host(weights) if self._ranks.rank == 0 else []
         try:
             with self._auditor.session():
                 yield
