@@ -82,7 +82,7 @@ def slowly(content, file):
     save(content, file)
 
 snapshots._BACKGROUND_BYTES, save = 0, torch.save
-torch.optim.SGD([torch.zeros(1)])  # its slow imports, once for both
+torch.optim.SGD([torch.zeros(1)], 1)  # its slow imports, once for both
 name = "exit" if (child := os.fork()) else "kill"
 child and print(os.waitpid(child, 0)[1])
 run = Rig(pathlib.Path(sys.argv[1], name), snapshot_every=5)
