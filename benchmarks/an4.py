@@ -18,6 +18,7 @@ import kaldialign
 import torch
 from lhotse import CutSet, load_manifest
 from lhotse.dataset import SpecAugment
+from torch.utils.data import DataLoader, Dataset
 
 from icefall_stability import (
     BatchShuffleSampler,
@@ -90,6 +91,16 @@ class Speech:
         return {"inputs": inputs, "supervisions": supervisions}
 
 
+class Batches(Dataset):
+    def __init__(self, speech, augment):
+        self.speech = speech
+        self.masks = SpecAugment(None, 2, 15, 10, 20) if augment else lambda inputs: inputs
+
+    def __getitem__(self, cuts):
+        batch = self.speech.batch(cuts)
+        return {**batch, "inputs": self.masks(batch["inputs"])}
+
+
 @dataclass(frozen=True)
 class Setup:
     rnn: str = "lstm"
@@ -121,7 +132,7 @@ class Training:
         self.sampler = self._sampler()
         self.reset_optimizer()
         self.scaler = torch.amp.GradScaler("cpu", 1.0, enabled=setup.amp == torch.float16)
-        self.params = {"base_lr": setup.lr, "batch_idx_train": 0}
+        self.params = {"base_lr": setup.lr, "batch_idx_train": 0, "num_epochs": setup.epochs}
         self.folder, self.guard = tempfile.TemporaryDirectory(), None
         if guarded:
             self.guard = Guard(
@@ -153,14 +164,14 @@ class Training:
             self.scheduler = schedulers.CosineAnnealingLR(self.optimizer, steps)
 
     def batches(self, epochs=None):
-        """Yields (epoch, number in the epoch, batch)."""
-        masks = SpecAugment(None, 2, 15, 10, 20)
+        """Yields (epoch, number in the epoch, batch), with those that the guard makes up."""
+        dataset = Batches(self.speech, self.setup.augment)
+        # With a generator of its own, the loader takes no draw from SpecAugment's.
+        loader = DataLoader(dataset, None, sampler=self.sampler, generator=torch.Generator())
         for epoch in epochs or range(self.setup.epochs):
+            self.params["cur_epoch"] = epoch + 1
             self.sampler.set_epoch(epoch)
-            for number, cuts in enumerate(self.sampler):
-                batch = self.speech.batch(cuts)
-                if self.setup.augment:
-                    batch["inputs"] = masks(batch["inputs"])
+            for number, batch in enumerate(self.guard.batches(loader) if self.guard else loader):
                 yield epoch, number, batch
 
     def step(self, batch, loss_fn=None, model=None):
@@ -186,6 +197,10 @@ class Training:
 
     def is_dead(self):
         return not all(value.isfinite().all() for value in self.model.state_dict().values())
+
+    def updates(self):
+        """Those that the present weights have had."""
+        return max(int(state["step"]) for state in self.optimizer.state.values())
 
     def incidents(self):
         path = Path(self.folder.name, "stability", "incidents.jsonl")

@@ -21,6 +21,7 @@ def train(speech, setup, guarded):
     returns = [f"{i['step']}->{i['to_step']}" for i in run.incidents() if i["kind"] == "rollback"]
     wer = run.score("test")[1]
     note = f"WER {wer:.1f} (dev {run.score('dev')[1]:.1f}) after {steps} steps"
+    note += f", {run.updates()} updates"
     if guarded:
         note += f", base_lr {run.guard.base_lr:.2g}, rollbacks {returns}, {run.kinds()}"
         note += f", {len(run.guard.quarantined)} in quarantine"

@@ -1,4 +1,4 @@
-"""Each fault, once, in the stock loop and under the guard: survival, steps lost, final loss."""
+"""Each fault, once, in the stock loop and under the guard: survival, cost and final loss."""
 
 import itertools
 import math
@@ -36,38 +36,41 @@ FAULTS = {
     "out of memory in forward": testing.OutOfMemory(AT),
     "out of memory in backward": testing.OutOfMemory(AT, in_backward=True),
     "gradient spike": testing.GradientSpike(AT),
+    "one pass goes wrong": testing.Glitch(AT),
     "NaN weight": testing.NanWeight(AT),
+    "dead layer, finite loss": testing.DeadLayer(AT),
 }
 
 
 def train(speech, name, guarded, seed):
-    """Returns (outcome, steps lost, dev loss)."""
-    run = Training(speech, replace(SETUP, seed=seed), guarded)
-    for step, (_, _, batch) in enumerate(run.batches(), start=1):
+    """Returns (outcome, steps wasted, updates short of the plan, dev loss)."""
+    run, planned = Training(speech, replace(SETUP, seed=seed), guarded), 0
+    for step, (_, number, batch) in enumerate(run.batches(), start=1):
+        planned += run.sampler.num_batches if number == 0 else 0
         try:
             run.step(*testing.inject([FAULTS[name]], step, batch, run.loss))
         except (RuntimeError, AssertionError):
-            return "crashes", None, None
+            return "crashes", None, None, None
         if run.is_dead():
-            return "trains on as NaN", None, None
-    updates = max(int(state["step"]) for state in run.optimizer.state.values())
-    loss = run.score("dev")[0]
-    return "survives" if math.isfinite(loss) else "NaN", step - updates, loss
+            return "trains on as NaN", None, None, None
+    loss, updates = run.score("dev")[0], run.updates()
+    return "finishes" if math.isfinite(loss) else "NaN", step - updates, planned - updates, loss
 
 
 def cells(results):
-    outcomes, lost, losses = zip(*results)
-    if set(outcomes) != {"survives"}:
-        return f"{', '.join(sorted(set(outcomes)))} | |"
+    outcomes, wasted, short, losses = zip(*results)
+    if set(outcomes) != {"finishes"}:
+        return f"{', '.join(sorted(set(outcomes)))} | | |"
     loss = f"{statistics.mean(losses):.2f} ({min(losses):.2f} to {max(losses):.2f})"
-    return f"survives | {max(lost)} | {loss}"
+    return f"finishes | {max(wasted)} | {max(short)} | {loss}"
 
 
 def main():
     args = arguments(__doc__, seeds=3)
     cases = list(itertools.product(FAULTS, (False, True), range(args.seeds)))
     results = side_by_side(train, cases, args)
-    print("| Fault | Stock | Steps lost | Dev loss | Guarded | Steps lost | Dev loss |")
+    figures = "Steps wasted | Updates short | Dev loss"
+    print(f"| Fault | Stock | {figures} | Guarded | {figures} |")
     for name in FAULTS:
         stock, guarded = (cells(itertools.islice(results, args.seeds)) for _ in range(2))
         print(f"| {name} | {stock} | {guarded} |", flush=True)

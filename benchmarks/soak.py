@@ -1,9 +1,12 @@
-"""One recipe run on two ranks under seeded random faults of every kind, beside a clean one."""
+"""One recipe run on two ranks under seeded random faults of every kind, beside clean ones."""
 
+import errno
 import json
+import math
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,14 +14,26 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import soundfile
+from lhotse import MonoCut
+from scipy.signal import lfilter
+
 from icefall_stability import load_latest_checkpoint, read_quarantine, testing
 from icefall_stability.recipe.decode import decode
+from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.train import train
 
 from .an4 import arguments
 
-SETTINGS = {"conv_channels": 8, "max_duration": 16.0, "save_every_n": 20, "keep_last_k": 2}
-ON_A_CUT = (testing.NanInput, testing.InfLoss, testing.LossError)
+SETTINGS = {
+    "conv_channels": 4,
+    "hidden_size": 96,
+    "max_duration": 16.0,
+    "save_every_n": 20,
+    "keep_last_k": 2,
+    "tensorboard": False,
+}
 # torch's CPU backend keeps a kernel for each of 1,024 shapes, which fills slowly as batches are
 # split in new ways, and looks like a leak. A small cache lets a real one show.
 ENVIRONMENT = {
@@ -27,21 +42,79 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
-COUNTS = {"cut": 45, "forward": 55, "backward": 55, "spike": 40, "weight": 2, "kill": 6}
+COUNTS = {
+    "bad cut": 45,
+    "out of memory in forward": 55,
+    "out of memory in backward": 55,
+    "spike": 40,
+    "NaN weight": 2,
+    "SIGKILL": 6,
+    "glitch": 20,
+    "device outage": 1,
+    "storage outage": 4,
+    "bad noise": 2,
+    "dead layer": 2,
+    "SIGTERM": 3,
+}
+ON_A_CUT = (testing.NanInput, testing.InfLoss, testing.LossError)
+NOISES = 20
+DEVICE_OUTAGE_STEPS = 10
+STORAGE_OUTAGE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class BrokenDevice(testing.Fault):
+    """Every pass of this step gives NaN, whatever the weights and the batch."""
+
+    def apply(self, batch, loss_fn):
+        def faulty(model, part):
+            loss, info = loss_fn(model, part)
+            return loss * math.nan, info
+
+        return batch, faulty
+
+
+@dataclass(frozen=True)
+class Mark(testing.Fault):
+    """Touches a file, by which ``simulate_storage`` tells all ranks and later starts of a fault."""
+
+    path: Path = Path()
+
+    def apply(self, batch, loss_fn):
+        self.path.touch()
+        return batch, loss_fn
+
+
+def simulate_storage(exp_dir):
+    """Just after ``outage`` is touched, no features load. After ``nan-<ID>`` or ``gone-<ID>``,
+    that recording's are NaN, or missing."""
+    load, outage = MonoCut.load_features, exp_dir / "outage"
+
+    def load_features(cut):
+        if outage.exists() and time.time() < outage.stat().st_mtime + STORAGE_OUTAGE_SECONDS:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        if (exp_dir / f"gone-{cut.recording_id}").exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), cut.recording_id)
+        return load(cut) * (math.nan if (exp_dir / f"nan-{cut.recording_id}").exists() else 1)
+
+    MonoCut.load_features = load_features
 
 
 @dataclass(frozen=True)
 class Noted(testing.Fault):
-    """Writes down each fault that strikes, and whose cut it hits."""
+    """Writes down each fault that strikes, and the cut or the noise that it spoils."""
 
+    kind: str = ""
     fault: testing.Fault = testing.Fault()
     notes: Path = Path()
 
     def apply(self, batch, loss_fn):
         cuts = batch["supervisions"]["cut"]
-        victim = cuts[0].id if cuts and isinstance(self.fault, ON_A_CUT) else None
+        victim = cuts[0].id if cuts and self.kind == "bad cut" else None
+        if self.kind == "bad noise":
+            victim = self.fault.path.name.partition("-")[2]
         with open(self.notes, "a") as file:
-            print(json.dumps([self.step, type(self.fault).__name__, victim]), file=file)
+            print(json.dumps([self.step, self.kind, victim]), file=file)
         return self.fault.apply(batch, loss_fn)
 
 
@@ -61,32 +134,52 @@ class Gauge(testing.Fault):
 
 
 def plan(steps, exp_dir, seed):
-    rng = random.Random(seed)
-    kinds = [kind for kind, count in COUNTS.items() for _ in range(count)]
-    faults = [Gauge(rank=0, exp_dir=exp_dir)]
-    for kind, step in zip(kinds, rng.sample(range(20, steps), len(kinds))):
+    rng, faults = random.Random(seed), []
+    kinds = [(kind, number) for kind, count in COUNTS.items() for number in range(count)]
+    for (kind, number), step in zip(kinds, rng.sample(range(20, steps), len(kinds))):
+        marker, rank = exp_dir / f"killed-{step}", rng.randrange(2)
         fault = {
-            "cut": rng.choice(ON_A_CUT)(),
-            "forward": testing.OutOfMemory(),
-            "backward": testing.OutOfMemory(in_backward=True),
+            "bad cut": rng.choice(ON_A_CUT)(),
+            "out of memory in forward": testing.OutOfMemory(),
+            "out of memory in backward": testing.OutOfMemory(in_backward=True),
             "spike": testing.GradientSpike(),
-            "weight": testing.NanWeight(),
-            "kill": testing.Kill(marker=exp_dir / f"killed-{step}"),
+            "NaN weight": testing.NanWeight(),
+            "SIGKILL": testing.Kill(marker=marker),
+            "glitch": testing.Glitch(),
+            "device outage": BrokenDevice(),
+            "storage outage": Mark(path=exp_dir / "outage"),
+            "bad noise": Mark(path=exp_dir / f"{('nan', 'gone')[number % 2]}-noise-{number}"),
+            "dead layer": testing.DeadLayer(),
+            "SIGTERM": testing.Kill(marker=marker, signal=signal.SIGTERM),
         }[kind]
-        faults.append(Noted(step, rng.randrange(2), fault, exp_dir / "struck"))
+        if kind == "device outage":
+            faults += [BrokenDevice(step + n, rank) for n in range(1, DEVICE_OUTAGE_STEPS)]
+        # A model that collapses does so on all ranks.
+        rank = None if kind == "dead layer" else rank
+        faults.append(Noted(step, rank, kind, fault, exp_dir / "struck"))
     return faults
 
 
 def worker(args):
     exp_dir = args.work_dir / args.arm
-    faults = [Gauge(rank=0, exp_dir=exp_dir)]
-    if args.arm == "soak":
-        faults = plan(len(lines(args.work_dir / "clean" / "gauge")), exp_dir, args.seed)
-    train(args.work_dir, exp_dir, faults=faults, console=False, num_epochs=args.epochs, **SETTINGS)
+    faults, seed = [Gauge(rank=0, exp_dir=exp_dir)], 0
+    if args.arm == "faults":
+        faults += plan(len(gauges(args.work_dir / "clean-0")), exp_dir, args.seed)
+        simulate_storage(exp_dir)
+    else:
+        seed = int(args.arm.removeprefix("clean-"))
+    settings = {**SETTINGS, "num_epochs": args.epochs, "seed": seed}
+    train(args.work_dir, exp_dir, faults=faults, console=False, **settings)
 
 
-def lines(path):
-    return path.read_text().splitlines()
+def add_noise(work_dir):
+    """Synthetic noises, from white to a rumble, for the recipe to mix into half of the cuts."""
+    folder, rng = work_dir / "noise", np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for number in range(NOISES):
+        samples = lfilter([1], [1, -number / NOISES], rng.normal(0, 0.02, 8 * 16000))
+        soundfile.write(folder / f"{number:02}.wav", samples, 16000)
+    prepare(work_dir, musan_dir=folder, console=False)
 
 
 def launch(args, arm):
@@ -95,51 +188,71 @@ def launch(args, arm):
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 20 --rdzv-backend c10d"
     loopback = "--rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     command = [sys.executable, *f"{torchrun} {loopback} -m benchmarks.soak".split(), *sys.argv[1:]]
-    start = time.monotonic()
     with open(args.work_dir / f"{arm}.console", "w") as console:
         environment = {**os.environ, **ENVIRONMENT}
         subprocess.run(
             [*command, "--arm", arm], env=environment, stderr=console, check=True, timeout=7200
         )
-    steps = len(lines(exp_dir / "gauge"))
-    print(f"{arm}: {steps} steps run in {time.monotonic() - start:.0f} s")
-    print(f"{arm}: WER {decode(args.work_dir, exp_dir)}", flush=True)
+    print(f"{arm}: WER {decode(args.work_dir, exp_dir)}")
     return exp_dir
 
 
-def report(exp_dir):
-    struck = {tuple(json.loads(line)) for line in lines(exp_dir / "struck")}
-    print(f"{len(struck)} faults: {dict(Counter(kind for _, kind, _ in struck))}")
-    victims, blamed = {victim for _, _, victim in struck if victim}, read_quarantine(exp_dir)
-    print(f"{len(blamed)} cuts in quarantine, {len(blamed - victims)} of them innocent")
-    state = load_latest_checkpoint(exp_dir)["stability"]
-    gauges = [tuple(map(float, line.split())) for line in lines(exp_dir / "gauge")]
-    useful = state["progress"]["updates"]
-    print(f"useful steps: {useful} of {len(gauges)} run, {useful / len(gauges):.1%}")
-    print(f"rollbacks: {len(state['ledger']['setbacks'])}, base_lr {state['ledger']['base_lr']}")
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def growth(exp_dir):
-    gauges = [tuple(map(float, line.split())) for line in lines(exp_dir / "gauge")]
-    longest = Counter(pid for pid, _, _ in gauges).most_common(1)[0][0]
-    memory = [megabytes for pid, megabytes, _ in gauges if pid == longest]
-    for name, values in (
-        ("memory of its longest-lived rank 0", memory),
-        ("disk", [g[2] for g in gauges]),
-    ):
-        size = len(values) // 4
-        peaks = [round(max(values[size * n : size * (n + 1)])) for n in range(4)]
-        print(f"{exp_dir.name}: {name}, peak MB in each quarter of {len(values)} steps: {peaks}")
+def gauges(exp_dir):
+    """For each step that was run: rank 0's process, its memory, and the disk."""
+    return np.loadtxt(exp_dir / "gauge")
+
+
+def report_steps(exp_dir):
+    last, run = load_latest_checkpoint(exp_dir), len(gauges(exp_dir))
+    updates, seen = last["stability"]["progress"]["updates"], last["progress"]["batches_seen"]
+    status = json.loads((exp_dir / "stability" / "status.json").read_text())
+    print(f"  useful steps: {updates} updates of {run} steps run, {updates / run:.1%}")
+    print(
+        f"  the others: {run - seen} run again after a restart, {status['steps_lost']} lost and"
+        f" {status['steps_made_up']} made up, {last['batch_idx_train'] - updates} skipped"
+    )
+    incidents = json_lines(exp_dir / "stability" / "incidents.jsonl")
+    print(f"  incidents: {dict(Counter(incident['kind'] for incident in incidents))}")
+    for i in (i for i in incidents if i["kind"] == "rollback"):
+        print(f"  rollback {i['step']} -> {i['to_step']}: {i['cause']}, base_lr {i['base_lr']}")
+    print(f"  {status['state']} at base_lr {status['base_lr']}: {status['verdict']}")
+
+
+def report_blame(exp_dir):
+    struck = set(map(tuple, json_lines(exp_dir / "struck")))
+    print(f"  {len(struck)} faults struck: {dict(Counter(kind for _, kind, _ in struck))}")
+    incidents = json_lines(exp_dir / "stability" / "incidents.jsonl")
+    blamed = {cut for i in incidents if i["kind"] == "quarantine" for cut in i["cuts"]}
+    victims = {victim for _, _, victim in struck if victim}
+    print(f"  {len(blamed)} cuts and noises blamed; innocent: {sorted(blamed - victims)}")
+    print(f"  spoilt and never blamed: {sorted(victims - blamed)}")
+    print(f"  in quarantine at the end: {sorted(read_quarantine(exp_dir))}")
+
+
+def report_growth(exp_dir):
+    pids, memory, disk = gauges(exp_dir).T
+    longest = memory[pids == Counter(pids).most_common(1)[0][0]]
+    for name, values in (("memory of the longest-lived rank 0", longest), ("disk", disk)):
+        peaks = [round(quarter.max()) for quarter in np.array_split(values, 4)]
+        print(f"  {name}, peak MB in each quarter of {len(values)} steps: {peaks}", flush=True)
 
 
 def main():
-    args = arguments(__doc__, epochs=28, seed=0, arm="")
+    """``--seed`` draws the faults. Their run is clean-0's but for them, and needs its length."""
+    args = arguments(__doc__, epochs=28, seed=0, arms="clean-0,faults,clean-1,clean-2", arm="")
     if args.arm:
         return worker(args)
-    growth(launch(args, "clean"))
-    exp_dir = launch(args, "soak")
-    growth(exp_dir)
-    report(exp_dir)
+    add_noise(args.work_dir)
+    for arm in args.arms.split(","):
+        exp_dir = launch(args, arm)
+        report_steps(exp_dir)
+        if arm == "faults":
+            report_blame(exp_dir)
+        report_growth(exp_dir)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGKILL
 from typing import Any, Callable
 
 import torch.distributed as dist
@@ -24,7 +24,9 @@ from torch import Tensor, nn
 from .err import InputError
 
 __all__ = [
+    "DeadLayer",
     "Fault",
+    "Glitch",
     "GradientSpike",
     "InfLoss",
     "Kill",
@@ -222,19 +224,54 @@ class NanWeight(Fault):
     """
 
     def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
-        due = [True]
+        return batch, _with_damage(loss_fn, lambda model: next(model.parameters()), math.nan)
 
-        def faulty(model: nn.Module, part: Any) -> Any:
-            if due and due.pop():
-                next(model.parameters()).data.fill_(math.nan)
-            return loss_fn(model, part)
 
-        return batch, faulty
+@dataclass(frozen=True)
+class DeadLayer(Fault):
+    """A bias falls so low that the ReLU after it passes nothing. The loss stays finite.
+
+    >>> from torch import ones
+    >>> model = nn.Sequential(nn.Linear(1, 2), nn.ReLU())
+    >>> _, loss_fn = DeadLayer().apply(None, lambda model, batch: model(ones(1)))
+    >>> loss_fn(model, None).tolist()
+    [0.0, 0.0]
+    """
+
+    bias: str | None = None
+    """Its name in ``named_parameters()``. None: the model's first bias."""
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        return batch, _with_damage(loss_fn, self._find, -100.0)
+
+    def _find(self, model: nn.Module) -> Tensor:
+        for name, parameter in model.named_parameters():
+            if name == self.bias or (self.bias is None and name.endswith("bias")):
+                return parameter
+        raise InputError(
+            f"DeadLayer finds no {self.bias or 'bias'} in the model. Give as its bias a name from"
+            " model.named_parameters()."
+        )
+
+
+@dataclass(frozen=True)
+class Glitch(Fault):
+    """The device gets one pass wrong: its loss is NaN, and the same pass then works.
+
+    >>> from torch import ones
+    >>> _, loss_fn = Glitch().apply(None, lambda model, batch: ones(()))
+    >>> loss_fn(None, None), loss_fn(None, None)
+    (tensor(nan), tensor(1.))
+    """
+
+    def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
+        factors = iter([math.nan])
+        return batch, _with_loss(loss_fn, lambda loss, part: loss * next(factors, 1.0))
 
 
 @dataclass(frozen=True)
 class Kill(Fault):
-    """This process gets SIGKILL.
+    """This process gets SIGKILL, or another signal.
 
     >>> import multiprocessing, tempfile
     >>> with tempfile.TemporaryDirectory() as exp_dir:
@@ -251,12 +288,15 @@ class Kill(Fault):
     marker: str | Path | None = None
     """A file that records the kill, so that the restarted run gets past this step."""
 
+    signal: int = SIGKILL
+    """``signal.SIGTERM`` rehearses a pre-emption."""
+
     def apply(self, batch: Any, loss_fn: _LossFn) -> tuple[Any, _LossFn]:
         if self.marker is not None:
             if Path(self.marker).exists():
                 return batch, loss_fn
             Path(self.marker).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), self.signal)
         return batch, loss_fn
 
 
@@ -268,5 +308,17 @@ def _with_loss(loss_fn: _LossFn, change: Callable[[Tensor, Any], Tensor]) -> _Lo
     def faulty(model: nn.Module, part: Any) -> Any:
         out = loss_fn(model, part)
         return (change(out[0], part), *out[1:]) if isinstance(out, tuple) else change(out, part)
+
+    return faulty
+
+
+def _with_damage(loss_fn: _LossFn, find: Callable[[nn.Module], Tensor], value: float) -> _LossFn:
+    """Only the first call does it: a later one may be an audit of a snapshot."""
+    due = [True]
+
+    def faulty(model: nn.Module, part: Any) -> Any:
+        if due and due.pop():
+            find(model).data.fill_(value)
+        return loss_fn(model, part)
 
     return faulty
