@@ -28,8 +28,8 @@ from .an4 import arguments
 
 SETTINGS = {
     "conv_channels": 4,
-    "hidden_size": 96,
-    "max_duration": 16.0,
+    "hidden_size": 64,
+    "max_duration": 8.0,
     "save_every_n": 20,
     "keep_last_k": 2,
     "tensorboard": False,
@@ -243,7 +243,7 @@ def report_growth(exp_dir):
 
 def main():
     """``--seed`` draws the faults. Their run is clean-0's but for them, and needs its length."""
-    args = arguments(__doc__, epochs=28, seed=0, arms="clean-0,faults,clean-1,clean-2", arm="")
+    args = arguments(__doc__, epochs=14, seed=0, arms="clean-0,faults,clean-1,clean-2", arm="")
     if args.arm:
         return worker(args)
     add_noise(args.work_dir)
