@@ -1,7 +1,8 @@
 """Train the same faulty run without and with the guard, and show the two side by side.
 
-A small DeepSpeech2 learns synthetic speech, with one NaN cut and far too high a rate.
-It takes about a minute on a CPU, and downloads nothing.
+A small DeepSpeech2 learns synthetic speech. First a layer dies while the loss stays finite;
+then base_lr is far too high and a cut has NaN features. It takes a minute or two on a CPU, and
+downloads nothing.
 """
 
 from __future__ import annotations

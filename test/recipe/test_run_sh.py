@@ -71,8 +71,13 @@ def test_the_demo_dies_without_the_guard_and_learns_with_it(tmp_path, capsys, mo
     monkeypatch.setattr(prepare, "_SYNTHETIC_UTTERANCES", 200)
     monkeypatch.setitem(demo._FLAGS, "num_epochs", 3)
     assert main(["demo", "--work-dir", str(tmp_path)]) == 0
-    shown = capsys.readouterr().out
-    assert re.search(r"outcome +NaN weights from step \d+ +finished", shown)
-    assert float(re.search(r"epoch 3 +\(dead\) +([\d.]+)", shown)[1]) < 1.5
-    bad_cut = re.search(r"cut (\S+) has NaN features", shown)[1]
-    assert f"quarantine: 1 cut ({bad_cut})" in shown and "rollback" in shown
+    accident, shown = " ".join(capsys.readouterr().out.split()).split(" 2. base_lr")
+    assert "outcome finished finished base_lr at the end 0.01 0.01" in accident
+    dead, alive = map(float, re.search(r"epoch 3 ([\d.]+) ([\d.]+)", accident).groups())
+    assert alive < dead and "rollback" in accident
+    assert re.search(r"are sound.* Of ([1-9]\d*) lost steps, \1 were made up", accident)
+
+    assert re.search(r"outcome NaN weights from step \d+ finished", shown)
+    assert float(re.search(r"epoch 3 \(dead\) ([\d.]+)", shown)[1]) < 1.5
+    assert float(re.search(r"base_lr at the end 0.1 ([\d.]+)", shown)[1]) < 0.1
+    assert "quarantine: 1 cut (damaged)" in shown and "rollback" in shown
