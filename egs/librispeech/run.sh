@@ -73,6 +73,16 @@ fi
 . "$here/../env.sh" "$extras"
 
 run() { "$PYTHON" -m icefall_stability "$@"; }
+# A scheduler's signal is passed on, and the shell waits while the run is saved.
+run_until_signalled() {
+  (trap - INT && exec "$PYTHON" -m icefall_stability "$@") &
+  local child=$!
+  trap 'kill -TERM $child 2>/dev/null || :' TERM
+  trap 'kill -USR1 $child 2>/dev/null || :' USR1
+  while kill -0 $child 2>/dev/null; do wait $child || :; done
+  trap - TERM USR1
+  wait $child
+}
 begin() { ((stage <= $1 && $1 <= stop_stage)) && echo "$(date '+%F %T') Stage $1: $2"; }
 
 # A mistyped flag stops the run here, not after hours of preparation.
@@ -93,7 +103,7 @@ fi
 
 status=0
 if begin 3 "Train"; then
-  run train "${dirs[@]}" ${train_flags[@]+"${train_flags[@]}"} || status=$?
+  run_until_signalled train "${dirs[@]}" ${train_flags[@]+"${train_flags[@]}"} || status=$?
   ((status <= 1)) || exit $status
 fi
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from icefall_stability import InputError
 
-from .rig import Rig, ctc, ids
+from .rig import Rig, ctc, ids, make_batch
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["torch._dynamo", "icefall_stability.guard.guard"])
@@ -98,6 +99,20 @@ def test_a_signal_before_the_first_batch_saves_nothing(tmp_path):
     ranks = [start(signalled_before_the_first_batch, tmp_path, rank) for rank in (0, 1)]
     assert exit_codes(*ranks) == [143, 143]
     assert read(tmp_path)["state"] == "preempted" and not list(tmp_path.glob("*.pt"))
+
+
+def signalled_in_validation(exp_dir, cut_id):
+    run = Rig(exp_dir)
+    for _ in run.guard.batches(range(9)):
+        run.step()
+        loss_fn = on_cut(cut_id, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        info = run.guard.validate(map(make_batch, range(100, 10**6)), loss_fn)
+        assert math.isnan(info["cuts"])
+
+
+def test_a_signal_cuts_validation_short_and_its_result_is_no_number(tmp_path):
+    assert exit_codes(start(signalled_in_validation, tmp_path, "102-0")) == [143]
+    assert (tmp_path / "checkpoint-1.pt").exists()
 
 
 def with_a_handler_of_its_own(exp_dir):

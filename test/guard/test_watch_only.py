@@ -56,6 +56,7 @@ def test_a_bad_cut_is_named_and_still_ruins_the_model(rig):
     run = side_by_side(rig, 30, lambda: [NanInput(cut_id="20-3")])
     assert would(run) == ["quarantine", "rollback"] and not run.is_finite()
     assert run.incidents("would")[0]["cuts"] == ["20-3"]
+    assert "let through at step 20" in run.incidents("would")[1]["message"]
     run.guard.finish()
     assert run.status()["state"] == "finished" and "would have" in run.status()["verdict"]
 
@@ -88,7 +89,7 @@ def test_an_error_ends_the_run_as_in_the_stock_loop(rig, fault, kind):
     run.train(4)
     with pytest.raises(Exception, match="(?i)inject|out of memory"):
         run.step(faults=[fault])
-    assert would(run) == [kind]
+    assert would(run) == [kind] and run.status()["state"] == "stopped"
 
 
 def test_loading_and_validation_forgive_nothing(rig):

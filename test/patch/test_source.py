@@ -393,6 +393,11 @@ def test_a_script_that_release_0_1_patched_gains_what_it_lacks():
     assert patch_source(new).code == new
 
 
+def test_an_empty_validation_adds_no_key_that_icefall_could_not_print():
+    line = 'params.valid_loss = (tot_loss.get("loss") or float("inf")) / (tot_loss["frames"] or 1)'
+    assert line in patch_source(TRAIN).code
+
+
 def test_a_log_line_survives_a_batch_with_no_cuts():
     line = "print(loss_info['loss'] / batch_size, loss_info['loss'] / batch_size)"
     code = patch_source(varied(after(ZERO, line)), ["guard"]).code

@@ -111,6 +111,7 @@ def test_only_an_unfinished_run_of_the_same_command_goes_on(tmp_path, corpus, ca
     with pytest.raises(AssertionError):
         recipe.train("--base-lr", 0.01, "--save-every-n", 1000)
     assert "another command (base_lr was 0.02, and is 0.01" in caplog.text
+    assert "--start-batch 11 would go on" in caplog.text
 
     (recipe.folder / "exp" / "go").touch()
     (recipe.folder / "exp" / "checkpoint-11.pt").write_bytes(b"cut off")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import check_version
-from ...events import STATUS_VERSION, Aborted, DeviceDead, RolledBack
+from ...events import STATUS_VERSION, Aborted, Crashed, DeviceDead, RolledBack
 from ..nesting import parse_json
+from .crashes import crash_kind
 from .records import log_lines
 from .series import LogLine, RankLog, Reading
 from .timeline import Timeline
@@ -44,6 +45,8 @@ def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | No
         launch.verdict = launch.verdict or line
     elif status.get("state") == "preempted":
         launch.preempted = launch.preempted or line
+    elif status.get("event") == Crashed.kind:
+        launch.errors.setdefault(crash_kind(line.text) or "exception", line)
     elif status.get("state") == "stopped" and not ending:  # whose time is surer than a file's
         launch.errors.setdefault("aborted", line)
 

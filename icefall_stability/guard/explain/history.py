@@ -79,9 +79,9 @@ class History:
         self._steps += 1
         in_trouble = state.suspicion or state.progress.health.is_growing()
         gap = _SAMPLE_IN_TROUBLE if in_trouble else _SAMPLE_EVERY
-        return (
-            self._steps % gap == _FIRST_SAMPLE or state.progress.step in state.precision.overflows
-        )
+        just_failed = any(state.counts.failures[-1:]) and not state.counts.outage
+        just_overflowed = state.progress.step in state.precision.overflows
+        return self._steps % gap == _FIRST_SAMPLE or just_failed or just_overflowed
 
     @contextlib.contextmanager
     def sampling(self, step: int) -> Iterator[None]:

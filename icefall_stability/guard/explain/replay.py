@@ -28,6 +28,7 @@ class _Outcome(NamedTuple):
     summary: str
     outputs: list[tuple[str, float]]
     bad_gradient: str | None = None
+    raised: bool = False
 
 
 def load(folder: str) -> Mapping[str, Any]:
@@ -81,7 +82,7 @@ def _run(forward: Forward, batch: CutBatch, loss_fn: LossFn, fp32: bool) -> _Out
     values = history.read([value for _, value in found], forward.device)
     outputs = [(name, value) for (name, _), value in zip(found, values)]
     if result.error is not None:
-        return _Outcome(f"raised {one_line(describe(result.error))}", outputs)
+        return _Outcome(f"raised {one_line(describe(result.error))}", outputs, raised=True)
     loss, norm = forward.measure(result).tolist()[:2]
     summary = f"loss {loss:.6g}, gradient norm {norm:.4g}"
     if finite := [pair for pair in outputs if math.isfinite(pair[1])]:
@@ -97,6 +98,8 @@ def _parting(name: str, outcome: _Outcome, exact: _Outcome) -> str:
                 f"{name} parts from fp32 at {module or 'the model'}: its largest output is "
                 f"{value:.4g}, against {wanted:.4g}."
             )
+    if outcome.raised or exact.raised:
+        return f"{name} cannot be compared with fp32 to the end."
     if outcome.bad_gradient and not exact.bad_gradient:
         return f"{name} parts from fp32 after the last module, at {outcome.bad_gradient}."
-    return f"{name} agrees with fp32 at each of the {len(outcome.outputs)} outputs that it gave."
+    return f"{name} agrees with fp32 at each of the {len(outcome.outputs)} modules' outputs."

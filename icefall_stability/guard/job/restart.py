@@ -45,7 +45,12 @@ def unfinished(exp_dir: Path, launch: Launch) -> tuple[list[Path], str]:
         return [s.path for s in ours if s.began == ours[0].began], ""
     named = differences(saved[0].launch, launch)
     more = ", ..." * (len(named) > _MOST_NAMED)
-    return [], f" of another command ({', '.join(named[:_MOST_NAMED])}{more})"
+    why = f" of another command ({', '.join(named[:_MOST_NAMED])}{more})"
+    if not saved[0].is_last:
+        number = int(saved[0].path.stem.partition("-")[2])
+        flag = f"--start-epoch {number + 1}" if saved[0].ends_epoch else f"--start-batch {number}"
+        why += f", with which {flag} would go on"
+    return [], why
 
 
 def differences(earlier: Launch, now: Launch) -> list[str]:

@@ -58,6 +58,7 @@ class StatusFile:
             "state": phase,
             "time": time.strftime("%Y-%m-%d %H:%M:%S"),
             "step": event.step,
+            "event": event.kind,
             "verdict": None if phase == "running" else str(event).partition("\n")[0],
             "checkpoint": checkpoint,
             "base_lr": state.history.base_lr,

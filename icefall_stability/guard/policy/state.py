@@ -189,8 +189,10 @@ class State(NamedTuple):
     """The newest is missing, or is of a smaller model."""
     finished_at: int | None = None
     silent_until: int = 0
-    """This and the next are for ``watch_only``. A step, before which nothing is judged."""
+    """This and the next two are for ``watch_only``. A step, before which nothing is judged."""
     is_ending: bool = False
+    let_through_at: int | None = None
+    """The latest step at which a guarded run would have acted."""
 
     @property
     def lr(self) -> float:

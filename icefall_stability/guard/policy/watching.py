@@ -32,6 +32,8 @@ def decide_watching(observation: Any, state: State, setup: Setup) -> do.Decision
     new = new._replace(quarantine=Quarantine(), make_up=MakeUp(), precision=precision)
     told = [_as_would(event) for event in told]
     remedy = next(filter(None, (_remedy(action, new) for action in actions)), None)
+    if any(isinstance(event, events.Would) for event in told):
+        new = new._replace(let_through_at=new.progress.step)
     if remedy is None:
         kept = (action for action in map(_harmless, actions) if action is not None)
         return do.Decision(new, list(kept), told)
@@ -71,5 +73,10 @@ def _remedy(action: Any, state: State) -> Event | None:
         words = f"Back to step {action.target.step}, with base_lr {action.base_lr:g}."
     failure = action.failure
     cause = f"{CAUSES[failure.cause]}{f' ({failure.where})' if failure.where else ''}"
+    if state.let_through_at is not None:
+        words += (
+            f" This may have come of what was let through at step {state.let_through_at}, which a"
+            " guarded run would have been spared."
+        )
     told = events.WouldAtTheEnd if state.is_ending else events.Would
     return told(state.progress.step, (), kind, f"{cause}. {words}")
