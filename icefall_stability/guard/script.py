@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -12,6 +13,9 @@ from typing import Any
 from ..checkpoint.io import PARTS
 from ..err import as_mapping, rate_key
 from .config import FLAG_PREFIX
+
+COMMAND_LINE = "command line"
+"""Its key among the settings."""
 
 _REWOUND = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
 _PLAIN = (bool, int, float, str, PurePath, type(None))
@@ -63,7 +67,11 @@ class Script:
         """Before the first step: what tells this command from another."""
         entries = self.plain_entries().items()
         found = ((key, value) for key, value in entries if not _NO_SETTING.search(str(key)))
-        return {key: str(v) if isinstance(v, PurePath) else v for key, v in found}
+        settings = {key: str(v) if isinstance(v, PurePath) else v for key, v in found}
+        flags = (word[2:].partition("=")[0] for word in sys.argv if word.startswith("--"))
+        if any(flag.replace("-", "_") in self.params for flag in flags):  # so they are the script's
+            settings[COMMAND_LINE] = shlex.join(sys.argv)
+        return settings
 
     def go_on_from(self, checkpoint: Mapping[str, Any], ends_epoch: bool) -> None:
         """Set what icefall's ``load_checkpoint_if_available`` sets."""
@@ -90,6 +98,9 @@ class Script:
         """The words that start this process, under ``torchrun`` if it is."""
         script, *flags = sys.argv or [""]
         program = ["-m", Path(script).parent.name] if script.endswith("__main__.py") else [script]
+        module = getattr(sys.modules["__main__"], "__spec__", None)
+        if module is not None and module.origin == script:
+            program = ["-m", module.name.removesuffix(".__main__")]
         needs_python = script.endswith(".py")
         if "TORCHELASTIC_RUN_ID" in os.environ:
             return [*_torchrun(os.environ), *["--no_python"] * (not needs_python), *program, *flags]

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from icefall_stability import TrainingAborted, load_latest_checkpoint, save_checkpoint
 from icefall_stability.testing import GradientSpike, InfLoss, NanInput, NanWeight
 
-from .rig import Eden, Net, ScaledAdam, ctc, fingerprint
+from .rig import Eden, Net, ScaledAdam, ctc, fingerprint, kill_layer, nan_weight
 
 NO_NORM = partial(Net, norm=False)
 
@@ -281,3 +281,11 @@ def test_scaled_adam_far_above_the_ladder_returns_to_it_at_once(rig):
     run = rig(optimizer=ScaledAdam, scheduler=Eden, lr=5.0)
     run.train(4, faults=[NanWeight(2), NanWeight(4)])
     assert run.guard.base_lr == 0.05
+
+
+def test_two_unlike_accidents_close_together_leave_the_rate(run):
+    for steps, fault in ((70, kill_layer), (25, nan_weight)):
+        run.train(steps)
+        fault(run)
+        assert any(run.step().rolled_back for _ in range(40))
+    assert (run.guard.rollbacks, run.guard.base_lr) == (2, 0.01)

@@ -11,27 +11,11 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from icefall_stability import InputError
 
+from .processes import exit_codes, join, start
 from .rig import Rig, ctc, ids, make_batch
-
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch._dynamo", "icefall_stability.guard.guard"])
-
-
-def start(work, *arguments):
-    process = PROCESSES.Process(target=work, args=arguments)
-    process.start()
-    return process
-
-
-def exit_codes(*processes):
-    for process in processes:
-        process.join(120)
-        process.kill()
-    return [process.exitcode for process in processes]
 
 
 def read(exp_dir, kind=None):
@@ -53,11 +37,6 @@ def on_cut(cut_id, event):
         return ctc(model, batch)
 
     return loss_fn
-
-
-def join(exp_dir, rank):
-    store = f"file://{exp_dir}/store"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
 
 
 def signalled_in_step_7(exp_dir, number, rank=None, **config):
@@ -149,7 +128,6 @@ def ends_a_forked_child(exp_dir):
     run = Rig(exp_dir)
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
     child.start()
-    time.sleep(0.5)
     child.terminate()
     child.join()
     assert child.exitcode == -signal.SIGTERM

@@ -13,7 +13,8 @@ import torch
 
 from icefall_stability import Guard, GuardConfig
 
-from .rig import Net, ctc, make_batch, nan_weight
+from .processes import exit_codes, start
+from .rig import Net, Rig, ctc, make_batch, nan_weight
 
 
 def with_a_rollback(run):
@@ -38,6 +39,21 @@ def test_a_listener_that_fails_or_blocks_harms_neither_the_run_nor_the_others(ri
     while len(late) < len(heard):
         time.sleep(0.01)
     assert late == [event.kind for event in heard]
+
+
+def ends_with_a_slow_listener(exp_dir):
+    def slow(event):
+        time.sleep(1.5)
+        (exp_dir / event.kind).touch()
+
+    run = Rig(exp_dir, listeners=[slow])
+    run.train(3)
+    run.guard.finish()
+
+
+def test_a_slow_listener_still_hears_of_the_end(tmp_path):
+    assert exit_codes(start(ends_with_a_slow_listener, tmp_path)) == [0]
+    assert (tmp_path / "verdict").exists()
 
 
 def test_the_alert_command_gets_each_incident_and_no_shell(rig, tmp_path):

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from icefall_stability.testing import (
     GradientSpike,
@@ -14,7 +15,8 @@ from icefall_stability.testing import (
     inject,
 )
 
-from .rig import Eden, Net, Wide, at, ctc, kill_layer, make_unalignable, nan_weight
+from .processes import exit_codes, join, start
+from .rig import Eden, Net, Rig, Wide, at, ctc, kill_layer, make_unalignable, nan_weight
 
 DROPOUT = partial(Net, dropout=0.2)
 
@@ -64,6 +66,21 @@ def test_a_bad_cut_is_named_and_still_ruins_the_model(rig):
 def test_in_fp16_the_scaler_alone_deals_with_a_bad_cut(rig, fp16):
     run = side_by_side(rig, 30, lambda: [InfLoss(cut_id="20-3")], options=fp16)
     assert would(run) == ["quarantine"] and run.is_finite()
+
+
+def beside_stock_ddp(exp_dir, rank):
+    join(exp_dir, rank)
+    options = {"first_batch": 100 * rank, "watch_only": True, "clip_norm": 5.0}
+    stock, run = Rig(exp_dir / "stock", **options), Rig(exp_dir / "watched", **options)
+    wrapped, spike = DistributedDataParallel(stock.model), [GradientSpike(40, rank=1)]
+    for _ in range(45):
+        stock.stock_step(*inject(spike, stock.count + 1, stock.next_batch(), ctc), 5.0, wrapped)
+        run.step(faults=spike)
+    assert torch.equal(run.weights(), stock.weights()) and would(run)[:1] == ["spike"]
+
+
+def test_two_ranks_equal_distributed_data_parallel(tmp_path):
+    assert exit_codes(*(start(beside_stock_ddp, tmp_path, rank) for rank in (0, 1))) == [0, 0]
 
 
 def test_a_spike_is_applied(rig):

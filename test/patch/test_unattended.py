@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="ne
 AS_ICEFALL_STARTS = varied(
     ("import torch\n", "import os\nimport torch\nimport torch.multiprocessing as mp\n"),
     ("    return parser", '    parser.add_argument("--world-size", type=int)\n    return parser'),
+    ("    fix_random_seed(7)\n", "    fix_random_seed(7)\n    params.pid = os.getpid()\n"),
     ("nn.Dropout(0.1)", "nn.Identity()"),
     ("        batch_size = len(", "        meddle(params)\n        batch_size = len("),
     (

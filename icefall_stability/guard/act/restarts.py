@@ -11,6 +11,7 @@ from torch import nn
 from ...checkpoint.io import collect, first_usable
 from ...distributed import RankGroup
 from ...err import InputError
+from ...events import one_line
 from .. import state as stored
 from ..policy import actions as do
 from ..policy import observations as seen
@@ -59,11 +60,15 @@ class Restarts:
         for model, key in zip(self._models, ("model", "model_avg")):
             if model is None or not checkpoint.get(key):
                 continue
-            # Some recipes leave frozen modules out of their checkpoints.
-            if unknown := model.load_state_dict(checkpoint[key], strict=False).unexpected_keys:
+            try:  # not strictly, since some recipes leave frozen modules out of their checkpoints
+                unknown = model.load_state_dict(checkpoint[key], strict=False).unexpected_keys
+                problem = unknown and f"it has {unknown[0]}"
+            except RuntimeError as error:
+                problem = one_line(str(error))
+            if problem:
                 raise InputError(
-                    f"{checkpoint['filename']} is of another model: it has {unknown[0]}. Give "
-                    "another --exp-dir, or --guard-auto-resume 0 to start anew in this one."
+                    f"{checkpoint['filename']} is of another model: {problem}. Give another "
+                    "--exp-dir, or --guard-auto-resume 0 to start anew in this one."
                 )
         for part, key in zip(self._parts, ("optimizer", "scheduler", "grad_scaler")):
             if part is not None and checkpoint.get(key):

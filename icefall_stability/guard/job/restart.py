@@ -14,6 +14,7 @@ from ...checkpoint.metadata import read_metadata
 from ...err import InputError
 from .. import state as stored
 from ..policy.state import Launch
+from ..script import COMMAND_LINE
 
 _STARTS = {"start_batch": 0, "start_epoch": 1}
 """icefall's flags for where to begin, each with the highest value that asks for nothing."""
@@ -61,7 +62,9 @@ def differences(earlier: Launch, now: Launch) -> list[str]:
     ['base_lr was 0.045, and is 0.04']
     """
     old, new = earlier.settings, now.settings
-    keys = {*old, *new}
+    if COMMAND_LINE in new and old.get(COMMAND_LINE) == new[COMMAND_LINE]:
+        return []  # whatever the script makes anew at each start, such as an ID
+    keys = {*old, *new} - {COMMAND_LINE}
     if all((new.get(key) or 0) <= most for key, most in _STARTS.items()):
         keys -= set(_STARTS)
     changed = (key for key in sorted(keys) if repr(old.get(key)) != repr(new.get(key)))

@@ -43,6 +43,7 @@ class Signals:
         self._fetching = False
         self._timers: list[threading.Timer] = []
         self._wakeup_fd: int | None = None
+        self._forking = threading.local()
 
     def listen(self, client: Client) -> None:
         """Take over the signals that have no handler of the user's."""
@@ -144,11 +145,19 @@ class Signals:
             os.close(self._wakeup_fd)
             self._wakeup_fd = None
 
+    def _before_fork(self) -> None:
+        """Until the child has forgotten our handlers, its signals would pass for this rank's."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(self._replaced))
+
+    def _after_fork(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
     def _forget(self) -> None:
         """A forked child is no rank: it dies of a signal, and does not report one to its parent."""
         self._clients.clear()
         self._restore()
         self.received, self._timers = None, []
+        self._after_fork()
 
     def _stop_timers(self) -> None:
         timers, self._timers = self._timers, []
@@ -164,4 +173,8 @@ def _enforce(number: int, seconds: float) -> None:
 
 SIGNALS = Signals()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=SIGNALS._forget)
+    os.register_at_fork(
+        before=SIGNALS._before_fork,
+        after_in_parent=SIGNALS._after_fork,
+        after_in_child=SIGNALS._forget,
+    )

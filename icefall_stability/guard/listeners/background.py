@@ -11,6 +11,8 @@ from ...events import Event
 
 _PATIENCE = 1.0
 """Seconds. A listener that is quicker has heard of an event before the run goes on."""
+_PATIENCE_AT_EXIT = 10.0
+"""Seconds that a process which is ending gives a slower one, to tell of that end."""
 _MOST_WAITING = 1000
 """Events; the oldest are dropped."""
 
@@ -30,22 +32,25 @@ class InBackground:
         self._listener = listener
         self._waiting: deque[Event] = deque(maxlen=_MOST_WAITING)
         self._lock = threading.Lock()
-        self._busy = False
+        self._thread: threading.Thread | None = None
+        self._is_slow = False
 
     def __call__(self, event: Event) -> None:
         with self._lock:
             self._waiting.append(event)
-            behind, self._busy = self._busy, True
-        if not behind:
-            thread = threading.Thread(target=self._drain, name="stability-listener", daemon=True)
-            thread.start()
-            thread.join(_PATIENCE)
+            if (thread := self._thread) is None:
+                thread = self._thread = threading.Thread(target=self._drain, daemon=True)
+                thread.start()
+        thread.join(0 if self._is_slow else _PATIENCE)
+        self._is_slow = self._is_slow or thread.is_alive()
+        if self._is_slow and event.is_urgent:  # Python's exit waits for a thread that is no daemon
+            threading.Thread(target=thread.join, args=(_PATIENCE_AT_EXIT,), daemon=False).start()
 
     def _drain(self) -> None:
         while True:
             with self._lock:
-                self._busy = bool(self._waiting)
-                if not self._busy:
+                if not self._waiting:
+                    self._thread = None
                     return
                 event = self._waiting.popleft()
             tell(self._listener, event)

@@ -64,7 +64,9 @@ def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup)
     growth = gradual and progress.health.is_growing()
     tries = history.rollbacks[history.forgiven :]
     margin = LIMITS.quick if gradual else LIMITS.same_point + state.warm_up
-    recurs = any(onset <= earlier.failed_at + margin for earlier in tries)
+    recurs = any(
+        onset <= r.failed_at + margin and _are_alike(r.cause, failure.cause) for r in tries
+    )
     evidence = failure.shows_rate or growth or recurs or _is_a_habit(failure, state)
     rate_is_cause = evidence and state.since_rollback > 0
     base_lr = _lowered(state, setup, growth) if rate_is_cause else history.base_lr
@@ -149,6 +151,12 @@ def on_stopped(seen: Stopped, state: State, setup: Setup) -> Decision:
         state = _rewound(state, seen.progress, seen.rates)
         state = _pardon(state, step, seen.progress.step, MODEL_MAY_BE_AT_FAULT, told)
     return Decision(state, (Abort(aborted.report, seen.checkpoint),), (*told, aborted))
+
+
+def _are_alike(earlier: Cause, now: Cause) -> bool:
+    """A rate that is too high fails in many ways, but no finite update makes a weight NaN. So such
+    a weight and another kind of failure are two accidents, however close."""
+    return (earlier is Cause.WEIGHTS) == (now is Cause.WEIGHTS)
 
 
 def _is_a_habit(failure: Failure, state: State) -> bool:
