@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from .lr.backoff import advised_base_lr, next_base_lr
-from .lr.collapse import GROWN, collapsed_at_once
+from .lr.collapse import FLAT, GROWN, collapsed_at_once
 
 _TUNED_SECONDS = 4 * 1000  # icefall's default rate: four GPUs at max_duration 1000
 
@@ -181,7 +181,7 @@ def _collapse_advice(params: Mapping[str, Any], growth: float | None) -> list[st
             "  - Check that the features match those that the pretrained model was trained on.",
             *_range_advice(params),
         ]
-    if growth is None:
+    if growth is None or FLAT < growth < GROWN:
         return [
             "fp16 keeps overflowing. That has two causes, which need opposite remedies.",
             "`icefall-stability doctor <exp-dir>` tells them apart, and finds the last good"

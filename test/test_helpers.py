@@ -117,6 +117,7 @@ def test_warns_saves_once_and_raises(scaler, caplog):
         ([900, 300, 100, 110, 105], {"--use-fp16"}),
         ([900, 300, 100, 250, 700], {"--base-lr"}),
         ([900, 40, *range(150, 175)], {"--use-fp16"}),  # it rose long ago, as healthy runs do
+        ([900, 300, 100, 140, 180], {"--use-fp16", "--base-lr"}),
         ([900, 300], {"--use-fp16", "--base-lr"}),
     ],
 )

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 NORM_READINGS = 20
 """ScaledAdam takes its median gradient norm every 100 steps, so these span 2,000. Over a whole
 run that finishes, it can rise 47-fold."""
-GROWN = 2.0
-"""The median norm over its recent lowest: about 1 where only the range ran out, and from 3 up in
-a runaway."""
+FLAT, GROWN = 1.25, 2.0
+"""The median norm over its recent lowest. It is about 1 where only the range ran out, and from
+1.9 up in a runaway. Between these two limits it decides nothing."""
 _FEWEST_READINGS = 4
 """The first three are taken by step 40, and show nothing but the opening descent."""
 _AT_ONCE_STEPS = 300

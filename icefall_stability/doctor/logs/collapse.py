@@ -8,7 +8,7 @@ from enum import Enum
 from statistics import median
 
 from ...err import rate_key
-from ...lr.collapse import GROWN, collapsed_at_once, norm_growth
+from ...lr.collapse import FLAT, GROWN, collapsed_at_once, norm_growth
 from .crashes import CHECK_DATA
 from .findings import DEGRADING, FAILED, Finding
 from .series import Reading, Series
@@ -16,7 +16,7 @@ from .timeline import Timeline
 
 _SMALL_SCALES = ("scale_collapse", "small_scale")
 _LASTING_RISES = ("slow_decay", "loss_jump", "diverged")
-_LINES_A_LEVEL = 3  # so that neither one hard batch nor an epoch's first line decides
+_LINES_A_LEVEL, _MOST_LEVELS = 9, 10  # single batches differ by far more than a model drifts
 _WORSE = 1.15  # the loss over its best
 
 
@@ -59,7 +59,7 @@ def kind_of_collapse(timeline: Timeline, findings: list[Finding]) -> Collapse | 
     worse = rise >= _WORSE or not kinds.isdisjoint(_LASTING_RISES)
     if growth >= GROWN:
         return Collapse.RUNAWAY if worse else Collapse.UNCLEAR
-    return Collapse.RANGE if in_fp16 and not worse else Collapse.UNCLEAR
+    return Collapse.RANGE if in_fp16 and growth <= FLAT and not worse else Collapse.UNCLEAR
 
 
 def explain_collapse(finding: Finding, kind: Collapse, timeline: Timeline) -> Finding:
@@ -112,6 +112,6 @@ def _largest_by_line(norms: list[Reading]) -> list[Reading]:
 def _loss_over_best(series: Series) -> float | None:
     """From single batches, since ``tot_loss`` falls once some of them are not finite."""
     losses = [p.loss for p in series.points if p.loss and 0 < p.loss < math.inf]
-    ends = range(_LINES_A_LEVEL, len(losses) + 1)
-    levels = [median(losses[end - _LINES_A_LEVEL : end]) for end in ends]
-    return levels[-1] / min(levels) if levels else None
+    size = max(_LINES_A_LEVEL, len(losses) // _MOST_LEVELS)
+    levels = [median(losses[end - size : end]) for end in range(len(losses), size - 1, -size)]
+    return levels[0] / min(levels) if levels else None
