@@ -40,14 +40,15 @@ def test_a_healthy_batch_is_not_copied(run):
     def loss_fn(model, part):
         out = ctc(model, part)
         assert type(out[0]) is torch.Tensor
-        seen.extend([part["inputs"], part["supervisions"]["num_frames"]])
+        seen.append(part["inputs"])
         return out
 
     for number in range(3):
         batch, seen = make_batch(number), []
         assert run.step(batch, loss_fn).applied
-        own = [batch["inputs"], batch["supervisions"]["num_frames"]]
-        assert [(type(t), t.data_ptr()) for t in seen] == [(type(t), t.data_ptr()) for t in own]
+        assert [(type(t), t.data_ptr()) for t in seen] == [
+            (torch.Tensor, batch["inputs"].data_ptr())
+        ]
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)

@@ -24,6 +24,8 @@ _MAY_WRITE = re.compile(
     r"|__(set|setitem|array|dlpack|reduce_ex|deepcopy)__|numpy|.*storage"
 )
 """torch's names for what changes its first argument, or lets that memory out of torch's sight."""
+_MOST_ROWS = 4096
+"""A number for each cut, such as the lengths, is quicker to copy than to watch."""
 
 
 class Lender:
@@ -44,6 +46,8 @@ class Lender:
             plain = type(tensor) is Tensor and tensor.layout == torch.strided
             plain = plain and not (tensor.requires_grad or tensor.is_inference())
             if copies or not (plain and tensor.numel() and tensor.is_contiguous()):
+                return tensor.clone()
+            if tensor.dim() < 2 and tensor.numel() <= _MOST_ROWS and not tensor.is_pinned():
                 return tensor.clone()
             loans.append(_Loan(tensor, with_spare=self._is_first))
             return tensor.detach() if self._is_first else loans[-1].cover(tensor.detach())
