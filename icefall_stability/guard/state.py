@@ -40,7 +40,7 @@ _KEYS: dict[type, list[str]] = {
     Progress: "step updates norms update_norms surge health".split(),
     Health: (
         "batches recent loss scatter loss_mark highest_loss norm norm_mark lowest_norm "
-        "highest_norm buffers deaf_for harmless_jump alarm"
+        "highest_norm buffers deaf_for harmless_jump alarm has_fallen"
     ).split(),
     FailureCounts: (
         "clean_steps failures spikes_in_a_row errors_in_a_row idle_in_a_row bad_cuts seen_cuts "
@@ -87,7 +87,11 @@ def load(data: Mapping[str, Any]) -> State:
             State,
             data,
             ledger=load_history(data["ledger"]),
-            progress=_load(Progress, progress, health=_load(Health, progress["health"])),
+            progress=_load(
+                Progress,
+                progress,
+                health=_load(Health, {"has_fallen": False, **progress["health"]}),
+            ),
             tally=_load(FailureCounts, data["tally"]),
             rates=_load(Rates, data["rates"]),
             quarantine=Quarantine.of(data["quarantine"]),

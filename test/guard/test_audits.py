@@ -133,6 +133,17 @@ def test_a_loss_that_no_order_of_the_input_changes_is_not_deaf(rig):
     assert not run.incidents()
 
 
+def test_a_model_that_dies_young_is_not_hidden_by_a_loss_whose_weight_rises(rig):
+    def loss_fn(model, batch):
+        loss, info = ctc(model, batch)
+        return loss * (4 if run.count > 200 else 1), info
+
+    run = rig(net=partial(Net, norm=False))
+    kill_layer(run)
+    with pytest.raises(TrainingAborted, match="The model is dead"):
+        run.train_epochs(4, 100, loss_fn=loss_fn)
+
+
 def test_a_loss_that_needs_training_mode_is_audited_in_it(run):
     def loss_fn(model, batch):
         assert model.training and torch.is_grad_enabled()

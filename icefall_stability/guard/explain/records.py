@@ -66,6 +66,8 @@ class FailureRecords:
 
     def _write(self, diagnosis: Diagnosis, cuts: list[str], batch: bytes, generators: Any) -> str:
         step, grown = self._last.number, self._history.grown(diagnosis.since_step)
+        if diagnosis.kind is FailureKind.RANGE:  # what counts is how near to the limit they came
+            grown.sort(key=lambda growth: -growth.now)
         where = diagnosis.first_non_finite or self._last.module
         words = _explanation(diagnosis, grown, where)
         record = {

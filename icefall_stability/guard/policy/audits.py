@@ -42,7 +42,8 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
         return remedies.choose(seen.action.failure, comparison, state, setup)
     if seen.flaw:
         return remedies.recover(seen.flaw._replace(last_chance=seen.action.last_chance), state)
-    if state.was_suspect and updates >= LIMITS.time_to_hear and comparison.ignores_audio():
+    had_its_chance = state.was_suspect and updates >= LIMITS.time_to_hear
+    if had_its_chance and comparison.has_always_ignored_audio():
         # It has been unsteady and has nothing to show, so nothing is lost by starting anew.
         failure = Failure(Cause.DEAF, onset=0, shows_rate=True, last_chance=seen.action.last_chance)
         return remedies.recover(failure, state)
@@ -95,8 +96,7 @@ def _final(
         cause = Cause.DEAF if comparison.deaf else Cause.LOSS
         return remedies.recover(Failure(cause, last_chance=action.last_chance), state)
     ignores_audio = not unchecked and comparison.ignores_audio()
-    health = state.progress.health
-    on_plateau = health.loss < LIMITS.plateau_share * health.highest_loss
+    on_plateau = state.progress.health.has_fallen
     if ignores_audio and on_plateau and state.progress.updates >= LIMITS.time_to_hear:
         # A steady run may just have been too short, so there is no evidence against the rate.
         return remedies.stop_as_it_is(Failure(Cause.DEAF), state, setup)

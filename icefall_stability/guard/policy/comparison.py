@@ -49,12 +49,15 @@ class Comparison:
         return best is not None and not best.updates and self._hardly_hears(self.snapshots[best])
 
     def ignores_audio(self) -> bool:
-        """Whether the model has learnt no more than how often each token comes, now or ever.
+        """Whether the model knows no more than how often each token comes.
         A dead CTC model's loss is far under an untrained one's, so no comparison shows this."""
         unsolved = (
             self._mean(self.present.values) > LIMITS.deaf_loss_share * self._health.highest_loss
         )
-        return unsolved and all(map(self._hardly_hears, (self.present, *self.snapshots.values())))
+        return unsolved and self._hardly_hears(self.present)
+
+    def has_always_ignored_audio(self) -> bool:
+        return self.ignores_audio() and all(map(self._hardly_hears, self.snapshots.values()))
 
     def loss(self, losses: Losses) -> float:
         """Their loss a frame on the median batch."""

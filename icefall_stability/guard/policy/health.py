@@ -36,6 +36,8 @@ class Health(NamedTuple):
     harmless_jump: float = 0.0
     """The largest jump of the loss that an audit has cleared."""
     alarm: bool = False
+    has_fallen: bool = False
+    """The loss has at some time been well under its highest. Its weights may have risen since."""
 
     def after(self, loss: float, norm: float, buffers: float, deaf: bool) -> Health:
         """With one more batch."""
@@ -65,6 +67,7 @@ class Health(NamedTuple):
             deaf_for=self.deaf_for + 1 if deaf else 0,
             harmless_jump=self.harmless_jump,
             alarm=self.alarm,
+            has_fallen=self.has_fallen or mean < LIMITS.plateau_share * self.highest_loss,
         )
         noise = LIMITS.creep_noise * new.scatter / math.sqrt(memory)
         warm = batches >= LIMITS.least_memory
