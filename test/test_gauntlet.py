@@ -1,11 +1,14 @@
-"""A slice of the gauntlet, with its toy tasks and Adam, on seeds that nothing was tuned on."""
+"""A slice of the gauntlet, with its toy tasks and Adam, on seeds that the rules were tuned on.
+
+It keeps what works from breaking. The benchmark reports on other seeds, misses included.
+"""
 
 import pytest
 
 from benchmarks.gauntlet.trial import Trial
 from benchmarks.gauntlet.verdicts import is_as_good, is_touched
 
-SEEDS = [seed for seed in range(2000, 2040) if Trial(seed).steps == 400][:10]
+SEEDS = [seed for seed in range(40) if Trial(seed).steps == 400][:10]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -170,12 +170,12 @@ def test_a_model_no_better_than_untrained_fails_the_run_every_time(work_dir, tmp
 def test_goes_on_from_the_checkpoint_that_an_abort_leaves(work_dir, tmp_path):
     faults = [NanInput(step=step) for step in range(15, 200)]
     with pytest.raises(TrainingAborted) as aborted:
-        train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=5)
+        train(work_dir, tmp_path, faults=faults, **QUICK, num_epochs=8)
     advice = re.search(r"--start-batch \d+", str(aborted.value))[0].split()
     (tmp_path / "stability" / "quarantine.txt").write_text("")
     dirs = ["--work-dir", str(work_dir), "--exp-dir", str(tmp_path)]
     assert main(["train", *dirs, *advice]) == 0
-    assert load(tmp_path / "epoch-5.pt")["hidden_size"] == SMALL["hidden_size"]
+    assert load(tmp_path / "epoch-8.pt")["hidden_size"] == SMALL["hidden_size"]
 
 
 def test_an_unalignable_cut_is_named_and_left_out(corpus_dir, tmp_path):

@@ -32,6 +32,8 @@ _TIME_TO_REPORT = 5.0
 """Seconds that the other ranks' watchdogs get, once this one has written its report."""
 _EXIT_CODE = 124
 """As from the ``timeout`` command."""
+_NEVER = threading.Event()
+"""To wait on. A program that replaces ``time.sleep`` must not speed up the watchdog."""
 _COLLECTIVES = re.compile(r"torch\.distributed\.|icefall_stability\.(distributed|.*\.reducer)$")
 
 
@@ -101,7 +103,7 @@ class Watchdog:
         else:
             self._tell(hung)
         if self._world_size > 1:
-            time.sleep(min(_TIME_TO_REPORT, seconds))
+            _NEVER.wait(min(_TIME_TO_REPORT, seconds))
         if waits and self._rank == 0 and self._place is place:
             self._name_the_silent(hung)
         if self._config.exit_on_hang and self._place is place:
@@ -133,4 +135,4 @@ def _watch(reference: weakref.ref[Watchdog], tick: float) -> None:
             reported = True
             watchdog._report(place, pause)
         del watchdog
-        time.sleep(tick)
+        _NEVER.wait(tick)
