@@ -165,12 +165,13 @@ def test_an_unsteady_run_that_ignores_its_audio_starts_anew(
         (action,) = decide(deafened(audit), state, SETUP).actions
         assert (action.target.updates, action.base_lr) == (0, 0.04)
     else:
-        assert ("NO USE OF ITS AUDIO" in str(decision.events[0])) == (other_audio == 101)
+        assert names(decision) == "Done" and "NO USE OF ITS AUDIO" in str(decision.events[0])
 
 
 @pytest.mark.parametrize("loss, actions", [(0.1, "SaveSnapshot Stop"), (0.45, "Done")])
 def test_a_steady_run_may_not_end_on_the_tokens_frequencies(state, loss, actions):
-    state = state.with_progress(health=state.progress.health._replace(loss=loss))
+    for _ in range(60):
+        state = decide(CLEAN._replace(loss_per_frame=loss), state, SETUP).state
     same = seen.Losses([100 * loss] * 4, (100, 101))
     audit = audited(loss, [], final=True)._replace(present=same, snapshots={SNAPSHOTS[1]: same})
     assert names(decide(audit, state, SETUP)) == actions
