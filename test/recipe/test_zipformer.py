@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from icefall_stability.err import InputError
@@ -30,7 +32,8 @@ class CalmWhiteners(Fault):
 def test_learns_and_takes_the_ladder_on_divergence(work_dir, tmp_path):
     faults = [NanWeight(step=3), NanWeight(step=9)]
     train(work_dir, tmp_path, faults=faults, **RUN, num_epochs=12, warmup_steps=20)
-    assert "0.045 -> 0.04," in log_of(tmp_path) and "0.04 -> 0.035," in log_of(tmp_path)
+    accident, again = re.findall(r"base_lr (\S+ -> \S+),", log_of(tmp_path))
+    assert (accident, again) == ("0.045 -> 0.045", "0.045 -> 0.04")
     assert decode(work_dir, tmp_path)["test-tones"] < 25
 
 

@@ -109,11 +109,12 @@ def test_unguarded_it_collapses_and_the_error_reads_scaled_adams_norms(model):
     optimizer, scaler = scaled_adam(model, 0.045), torch.amp.GradScaler("cpu", init_scale=1.0)
     for group in optimizer.param_groups:
         group.update(clipping_update_period=4, lr=1e-3)
+    batch = make_batch(0)  # a median of four different ones would scatter twofold
     with pytest.raises(GradScaleTooSmallError, match="outgrown the range of fp16") as caught:
         for number in range(1, 60):
             if number == 20:
                 outgrow_fp16(model)
-            scaler.scale(ctc_with_its_own_autocast(model, make_batch(number))).backward()
+            scaler.scale(ctc_with_its_own_autocast(model, batch)).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
