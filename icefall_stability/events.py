@@ -389,6 +389,8 @@ class RolledBack(Event):
 
     def __str__(self) -> str:
         rate = f"with a warm-up of {self.warm_up} updates" if self.warm_up else "unchanged"
+        if self.base_lr > self.base_lr_before:
+            rate = "as before, since lowering it has not helped"
         moved = f" Set aside: {', '.join(self.set_aside)}." if self.set_aside else ""
         return (
             f"{CAUSES[self.cause]}{first_seen(self.module)}. Back to step {self.to_step}, base_lr "

@@ -96,6 +96,20 @@ def test_what_a_lower_rate_does_not_cure_goes_further_back(rig):
     assert list(run.exp_dir.glob("stability/snapshots/best-*-70.pt"))
 
 
+@pytest.mark.parametrize("optimizer, lr", [(torch.optim.Adam, 0.01), (ScaledAdam, 0.045)])
+def test_a_fault_that_outlasts_several_rollbacks_leaves_the_rate_as_it_was(rig, optimizer, lr):
+    def shrink(run):
+        for weight in run.model.parameters() if 220 <= run.count < 250 else ():
+            weight.data *= 0.85
+
+    run = rig(net=NO_NORM, optimizer=optimizer, lr=lr)
+    run.train_epochs(4, 100, shrink)
+    rollbacks = run.incidents("rollback")
+    assert min(i["base_lr"] for i in rollbacks) < lr == run.guard.base_lr
+    assert min(i["to_step"] for i in rollbacks) == 150
+    assert run.params["batch_idx_train"] == 400 and run.dev_loss() < 0.02
+
+
 def test_accidents_cost_one_gap_each_and_leave_the_rate_alone(rig):
     run = rig(snapshot_every=10)
     run.train(150, faults=[NanWeight(n) for n in range(24, 150, 24)])

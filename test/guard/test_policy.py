@@ -182,6 +182,11 @@ def after(*rollbacks, base_lr=0.045):
     return lambda s: s._replace(history=s.history._replace(rollbacks=records, base_lr=base_lr))
 
 
+def warming_up(state):
+    state = after((1060, 1000, 0.045), base_lr=0.021)(state)
+    return state._replace(since_rollback=50, warm_up=53)
+
+
 def decaying(state):
     return state._replace(suspicion=Suspicion(950, False, 0.5))
 
@@ -197,6 +202,10 @@ def decaying(state):
         (after((1060, 1000, 0.045)), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.04),
         (after((1060, 1000, 0.045), base_lr=0.04), math.inf, [3, 0.5, 0.5, 0.5], 900, 0.02),
         (lambda s: growing(decaying(s)), 2.0, [3, 0.5, 0.9, 1.5], 900, 0.01125),
+        # It fails short of the snapshot that a far higher rate had reached.
+        (after((1210, 1200, 0.045), base_lr=0.02), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.045),
+        (after((1210, 1200, 0.045), base_lr=0.04), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.02),
+        (warming_up, math.inf, [3, 0.5, 0.5, 0.5], 900, 0.021),
     ],
 )
 def test_where_a_rollback_goes_and_at_what_rate(

@@ -37,7 +37,7 @@ class Health(NamedTuple):
     """The largest jump of the loss that an audit has cleared."""
     alarm: bool = False
     has_fallen: bool = False
-    """The loss has at some time been well under its highest. Its weights may have risen since."""
+    """The loss has at some time been well under its highest, if only before a rollback."""
 
     def after(self, loss: float, norm: float, buffers: float, deaf: bool) -> Health:
         """With one more batch."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ... import events
 from ...events import CAUSES, Cause, CutFault, Event, FailureKind
@@ -67,12 +67,14 @@ def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup)
     recurs = any(
         onset <= r.failed_at + margin and _are_alike(r.cause, failure.cause) for r in tries
     )
-    evidence = failure.shows_rate or growth or recurs or _is_a_habit(failure, state)
-    rate_is_cause = evidence and state.since_rollback > 0
-    base_lr = _lowered(state, setup, growth) if rate_is_cause else history.base_lr
-
     last_good = target = _target(failure, comparison, state, failure.onset)
-    if recurs and rate_is_cause and tries[-1].base_lr > history.base_lr:
+    plain = failure.shows_rate or growth
+    cleared_lr = None if plain else _cleared_lr(tries, state)
+    evidence = plain or (not cleared_lr and (recurs or _is_a_habit(failure, state)))
+    evidence = evidence and state.since_rollback > 0
+    rate_is_cause = evidence and (plain or not _has_barely_moved(last_good, state))
+    base_lr = _lowered(state, setup, growth) if rate_is_cause else cleared_lr or history.base_lr
+    if recurs and evidence and tries[-1].base_lr > history.base_lr:
         # What a lower rate did not cure had begun before the snapshot.
         target = _target(failure, comparison, state, min(failure.onset, tries[-1].returned_to - 1))
     returned_to = target.updates if target else 0
@@ -134,7 +136,7 @@ def on_restored(seen: Restored, state: State, setup: Setup) -> Decision:
     history = state.history._replace(base_lr=base_lr, rollbacks=(*state.history.rollbacks, record))
     owed = make_up.after_loss(state.make_up, step - to_step, seen.epochs, setup)
     state = _rewound(state, seen.progress, seen.rates)
-    was_suspect = state.was_suspect and base_lr == record.base_lr
+    was_suspect = state.was_suspect and base_lr >= record.base_lr
     state = state._replace(history=history, warm_up=warm_up, make_up=owed, was_suspect=was_suspect)
     about = (record.base_lr, base_lr, failure.cause, failure.where, warm_up, seen.set_aside)
     told: list[Event] = [events.RolledBack(step, to_step, *about, seen.explanation)]
@@ -157,6 +159,25 @@ def _are_alike(earlier: Cause, now: Cause) -> bool:
     """A rate that is too high fails in many ways, but no finite update makes a weight NaN. So such
     a weight and another kind of failure are two accidents, however close."""
     return (earlier is Cause.WEIGHTS) == (now is Cause.WEIGHTS)
+
+
+def _cleared_lr(tries: Sequence[RollbackRecord], state: State) -> float | None:
+    """The rate that once took the run past this point in health, if a far lower one has failed
+    short of it. Then neither the rate nor the snapshot is the cause, but something that lasts."""
+    now = state.progress.updates
+    failures = [*((r.failed_at, r.base_lr) for r in tries), (now, state.history.base_lr)]
+    for n, proof in enumerate(tries):
+        rates = [base_lr for at, base_lr in failures[n + 1 :] if at < proof.returned_to]
+        if now < proof.returned_to and min(rates) <= LIMITS.far_lower_rate * proof.base_lr:
+            return proof.base_lr
+    return None
+
+
+def _has_barely_moved(last_good: Snapshot | None, state: State) -> bool:
+    """Whether it failed while still warming up to a rate far under the one that trained it."""
+    if not (last_good and last_good.updates and state.since_rollback < state.warm_up):
+        return False
+    return state.lr <= LIMITS.far_lower_rate * last_good.lr
 
 
 def _is_a_habit(failure: Failure, state: State) -> bool:
@@ -218,8 +239,9 @@ def _lowered(state: State, setup: Setup, growth: bool) -> float:
 
 def _rewound(state: State, progress: Progress, rates: Rates) -> State:
     kept = tuple(s for s in state.snapshots if s.updates <= progress.updates)
+    health = progress.health._replace(has_fallen=state.progress.health.has_fallen)
     return state._replace(
-        progress=progress._replace(surge=()),
+        progress=progress._replace(surge=(), health=health),
         rates=rates,
         snapshots=kept,
         best=min(state.best, progress.updates),

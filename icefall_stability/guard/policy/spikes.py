@@ -35,7 +35,9 @@ def is_spike(seen: Gradient, progress: Progress, setup: Setup) -> float | None:
         limit = ratio * LIMITS.early_margin * usual
     else:
         limit = ratio * usual * (1 if known else LIMITS.unlike_margin)
-        lately = norms[len(norms) // 2 :]  # a young run's older norms are large for other reasons
+        # Those of the run's first half are large for other reasons.
+        early = max(1 - progress.health.batches / 2 / len(progress.norms), 0)
+        lately = norms[int(len(norms) * min(early, 0.5)) :]
         recurring = LIMITS.like_norm * sorted(lately)[-LIMITS.spikes_that_recur]
         limit = max(limit, min(recurring, LIMITS.surge * highest))
     return max(limit, floor) if 0 < limit < seen.norm else None

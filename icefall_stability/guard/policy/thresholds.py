@@ -168,7 +168,7 @@ class Thresholds:
     above_highest_norm: float = 4.0
     """Ratio to the run's highest mean norm. Hard data gives a gradient like an early model's."""
     spikes_that_recur: int = 2
-    """Earlier batches with such a norm, in the later half of those kept, that make it data."""
+    """Earlier batches with such a norm, among those kept of the run's later half, that make it data."""
     like_norm: float = 3.0
     """Ratio within which a norm is such a norm."""
     surge: float = 100.0
@@ -199,6 +199,9 @@ class Thresholds:
     """Updates past an earlier failure within which a sudden one is the same failure again."""
     most_accidents: int = 4
     """Blow-ups at one rate that can be accidents. The next one is held against the rate."""
+    far_lower_rate: float = 0.5
+    """Share of a rate that has worked. If it fails where that one did not, no rate is to blame.
+    icefall's steps of 0.005 are too small to show this."""
     stand_ins: int = 3
     """Checkpoints that are tried in place of lost snapshots."""
     settled_after: int = 100
