@@ -48,7 +48,7 @@ _KEYS: dict[type, list[str]] = {
     ).split(),
     Rates: "anchor last_lr had_moments".split(),
     Snapshot: "updates step lr loss file".split(),
-    Suspicion: "since sudden loss_before spent".split(),
+    Suspicion: "since sudden loss_before spent worst".split(),
     MakeUp: "lost owed epochs_ahead epoch passes drawn".split(),
     Launch: "settings began".split(),
     Precision: "bf16 fp32_blocks overflows bf16_would_do guilty".split(),

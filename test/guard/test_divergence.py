@@ -110,6 +110,22 @@ def test_a_fault_that_outlasts_several_rollbacks_leaves_the_rate_as_it_was(rig, 
     assert run.params["batch_idx_train"] == 400 and run.dev_loss() < 0.02
 
 
+def test_a_runaway_that_is_caught_early_is_cut_where_it_stands(rig):
+    def noisy(model, batch):
+        rng = torch.Generator().manual_seed(run.count)
+        noise = 0.5 * torch.randn(batch["inputs"].shape, generator=rng)
+        return ctc(model, {**batch, "inputs": batch["inputs"] + noise})
+
+    def swell(run):
+        for weight in run.model.parameters() if run.count > 150 else ():
+            weight.data *= 1.008 if run.guard.base_lr == 0.01 else 1
+
+    run = rig(net=NO_NORM)
+    run.train_epochs(9, 100, swell, noisy)
+    assert [incident["kind"] for incident in run.incidents()] == ["drift", "rate_cut"]
+    assert (run.count, run.guard.base_lr) == (900, 0.0025) and run.dev_loss() < 0.2
+
+
 def test_accidents_cost_one_gap_each_and_leave_the_rate_alone(rig):
     run = rig(snapshot_every=10)
     run.train(150, faults=[NanWeight(n) for n in range(24, 150, 24)])

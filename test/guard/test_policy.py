@@ -123,6 +123,31 @@ def test_the_worse_the_weights_the_shorter_the_wait(state, prepare, ratio, updat
     assert found == (updates_borne, remedy)
 
 
+def test_the_wait_is_that_of_the_worst_audit(state):
+    actions = []
+    for n, ratio in enumerate([9, 1.5, 1.5, 1.5, 1.5]):
+        state = state.with_progress(updates=1051 + 25 * n)
+        decision = decide(audited(ratio * 0.5, [3, 0.5, 0.5, 0.5]), state, SETUP)
+        state = decision.state
+        actions.append(names(decision))
+    assert actions == ["Done"] * 4 + ["Audit"]
+
+
+@pytest.mark.parametrize("last_loss, actions", [(0.6, "Done"), (5.0, "Audit")])
+def test_an_audit_on_the_heels_of_a_fault_knows_it_for_sudden(state, last_loss, actions):
+    state = decide(CLEAN._replace(loss_per_frame=last_loss), state, SETUP).state
+    assert names(decide(audited(6, [3, 0.5, 0.5, 0.5]), state, SETUP)) == actions
+
+
+@pytest.mark.parametrize(
+    "was_suspect, updates, actions",
+    [(True, 3000, "Audit"), (False, 3000, "Done"), (True, 1050, "Done")],
+)
+def test_a_run_that_was_suspect_must_regain_an_early_best(state, was_suspect, updates, actions):
+    state = state.with_progress(updates=updates)._replace(was_suspect=was_suspect)
+    assert names(decide(audited(0.65, [3, 0.5, 0.6, 0.6], final=True), state, SETUP)) == actions
+
+
 def test_one_bad_batch_makes_no_case(state):
     audit = audited(0.5, [3, 0.5, 0.5, 0.5])._replace(present=seen.Losses([50, 50, 5000, 50]))
     assert decide(audit, state, SETUP).state.suspicion is None
@@ -177,14 +202,9 @@ def test_a_steady_run_may_not_end_on_the_tokens_frequencies(state, loss, actions
     assert names(decide(audit, state, SETUP)) == actions
 
 
-def after(*rollbacks, base_lr=0.045):
-    records = tuple(RollbackRecord(at, to, 100, Cause.WEIGHTS, lr) for at, to, lr in rollbacks)
+def after(*rollbacks, base_lr=0.045, cause=Cause.WEIGHTS):
+    records = tuple(RollbackRecord(at, to, 100, cause, lr) for at, to, lr in rollbacks)
     return lambda s: s._replace(history=s.history._replace(rollbacks=records, base_lr=base_lr))
-
-
-def warming_up(state):
-    state = after((1060, 1000, 0.045), base_lr=0.021)(state)
-    return state._replace(since_rollback=50, warm_up=53)
 
 
 def decaying(state):
@@ -202,10 +222,6 @@ def decaying(state):
         (after((1060, 1000, 0.045)), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.04),
         (after((1060, 1000, 0.045), base_lr=0.04), math.inf, [3, 0.5, 0.5, 0.5], 900, 0.02),
         (lambda s: growing(decaying(s)), 2.0, [3, 0.5, 0.9, 1.5], 900, 0.01125),
-        # It fails short of the snapshot that a far higher rate had reached.
-        (after((1210, 1200, 0.045), base_lr=0.02), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.045),
-        (after((1210, 1200, 0.045), base_lr=0.04), math.inf, [3, 0.5, 0.5, 0.5], 1000, 0.02),
-        (warming_up, math.inf, [3, 0.5, 0.5, 0.5], 900, 0.021),
     ],
 )
 def test_where_a_rollback_goes_and_at_what_rate(
@@ -214,6 +230,25 @@ def test_where_a_rollback_goes_and_at_what_rate(
     audit = audited(present, snapshots, failure=do.Failure(Cause.WEIGHTS))
     (action,) = decide(audit, prepare(state) if prepare else state, SETUP).actions
     assert (type(action), action.target.updates, action.base_lr) == (do.RollBack, target, base_lr)
+
+
+@pytest.mark.parametrize(
+    "reached, lowered_to, warm_up, target, base_lr",
+    [
+        (1200, 0.02, 0, 1000, 0.045),  # it fails short of where the old rate had got
+        (1200, 0.04, 0, 1000, 0.02),  # so small a cut proves nothing
+        (1000, 0.022, 60, 900, 0.022),  # it has barely moved
+        (1000, 0.022, 0, 900, 0.02),
+    ],
+)
+def test_a_far_lower_rate_that_does_not_help_clears_the_rate(
+    state, reached, lowered_to, warm_up, target, base_lr
+):
+    state = after((reached + 60, reached, 0.045), base_lr=lowered_to, cause=Cause.LOSS)(state)
+    state = state._replace(since_rollback=50, warm_up=warm_up)
+    audit = audited(50, [3, 0.5, 0.5, 0.5], failure=do.Failure(Cause.LOSS))
+    (action,) = decide(audit, state, SETUP).actions
+    assert (action.target.updates, action.base_lr) == (target, base_lr)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
         return remedies.recover(failure, state)
     best, ratio = comparison.best, comparison.ratio(seen.present)
     excess = ratio / _allowance(state, comparison, seen.action.final)
-    sudden = suspicion.sudden if suspicion else health.jump() > LIMITS.sudden_jump
+    sudden = suspicion.sudden if suspicion else health.has_just_jumped()
     if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
         excess = max(excess, health.ratio(comparison.loss(seen.present), suspicion.loss_before))
     if seen.action.final:
@@ -65,12 +65,13 @@ def on_audited(seen: Audited, state: State, setup: Setup) -> Decision:
         decision = snapshots.take_if_due(state, setup, overdue=bool(suspicion))
         return decision.after(*explain, events=cleared)
 
-    # The worse the weights, the sooner the patience runs out.
+    # The worse the weights have been, the sooner the patience runs out.
     before = suspicion or Suspicion(updates, sudden, health.loss)
-    wait = LIMITS.wait_if_growing if growing else LIMITS.wait_at_double / math.log2(excess)
+    worst = max(before.worst, excess)
+    wait = LIMITS.wait_if_growing if growing else LIMITS.wait_at_double / math.log2(worst)
     ruined = excess > (LIMITS.ruined_if_sudden if sudden else LIMITS.ruined)
     spent = 1.0 if ruined else before.spent + bool(suspicion) * elapsed / wait
-    state = state._replace(suspicion=before._replace(spent=spent), was_suspect=True)
+    state = state._replace(suspicion=before._replace(spent=spent, worst=worst), was_suspect=True)
     if spent >= 1:
         cause = Cause.GROWTH if growing else Cause.DEAF if comparison.deaf else Cause.LOSS
         if growing and excess < LIMITS.curable_in_place:
@@ -90,9 +91,7 @@ def _final(
 ) -> Decision:
     """There is no time left to wait."""
     unchecked = comparison.best is None
-    untrained = comparison.best_is_untrained() and state.progress.updates > LIMITS.settled_after
-    limit = LIMITS.worse_than_untrained if untrained else LIMITS.unsound_at_the_end
-    if state.suspicion if unchecked else excess > limit:
+    if state.suspicion if unchecked else excess > _final_limit(comparison, state):
         cause = Cause.DEAF if comparison.deaf else Cause.LOSS
         return remedies.recover(Failure(cause, last_chance=action.last_chance), state)
     ignores_audio = not unchecked and comparison.ignores_audio()
@@ -117,6 +116,17 @@ def _final(
     return Decision(
         state._replace(suspicion=None, finished_at=state.progress.step), (Done(),), told
     )
+
+
+def _final_limit(comparison: Comparison, state: State) -> float:
+    """Less is borne where much training has brought nothing."""
+    best, updates = comparison.best, state.progress.updates
+    if best is not None and updates > LIMITS.settled_after:
+        if comparison.best_is_untrained():
+            return LIMITS.worse_than_untrained
+        if state.was_suspect and best.updates < updates / 2:
+            return LIMITS.never_regained
+    return LIMITS.unsound_at_the_end
 
 
 def _allowance(state: State, comparison: Comparison, final: bool) -> float:

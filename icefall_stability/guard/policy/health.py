@@ -95,6 +95,11 @@ class Health(NamedTuple):
         """How far even the lowest of the last few losses is above the running mean."""
         return self.ratio(min(self.recent), self.loss) if self.recent else 1.0
 
+    def has_just_jumped(self) -> bool:
+        """For weights that an audit finds worse. It may come before a whole jump has been seen."""
+        last = self.ratio(self.recent[-1], self.loss) if self.recent else 1.0
+        return self.jump() > LIMITS.sudden_jump or last > LIMITS.outlier
+
     def is_growing(self) -> bool:
         """Whether the gradient norm has left the level at which the model was at its best."""
         return self.norm > LIMITS.norm_growth * self.lowest_norm

@@ -68,11 +68,12 @@ def choose(failure: Failure, comparison: Comparison, state: State, setup: Setup)
         onset <= r.failed_at + margin and _are_alike(r.cause, failure.cause) for r in tries
     )
     last_good = target = _target(failure, comparison, state, failure.onset)
-    plain = failure.shows_rate or growth
-    cleared_lr = None if plain else _cleared_lr(tries, state)
-    evidence = plain or (not cleared_lr and (recurs or _is_a_habit(failure, state)))
-    evidence = evidence and state.since_rollback > 0
-    rate_is_cause = evidence and (plain or not _has_barely_moved(last_good, state))
+    evidence = failure.shows_rate or growth or recurs or _is_a_habit(failure, state)
+    # A finite loss gets worse by the distance moved, so a far lower rate is a fair test of it.
+    testable = failure.cause in (Cause.LOSS, Cause.DEAF) and not (failure.shows_rate or growth)
+    cleared_lr = _cleared_lr(tries, state) if testable else None
+    evidence = evidence and state.since_rollback > 0 and not cleared_lr
+    rate_is_cause = evidence and not (testable and _has_barely_moved(last_good, state))
     base_lr = _lowered(state, setup, growth) if rate_is_cause else cleared_lr or history.base_lr
     if recurs and evidence and tries[-1].base_lr > history.base_lr:
         # What a lower rate did not cure had begun before the snapshot.

@@ -116,6 +116,8 @@ class Suspicion(NamedTuple):
     """The training loss a frame."""
     spent: float = 0.0
     """Share of the wait."""
+    worst: float = 1.0
+    """The highest ratio so far."""
 
 
 class MakeUp(NamedTuple):

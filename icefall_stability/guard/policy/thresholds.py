@@ -110,6 +110,8 @@ class Thresholds:
     """Share of that wait after which the user is warned."""
     unsound_at_the_end: float = 1.5
     """Ratio to the best's loss that final weights may not have."""
+    never_regained: float = 1.2
+    """The same, if the weights have been suspect and the best is from the run's first half."""
     sudden_jump: float = 1.5
     """Ratio of the last losses to their running mean which shows that a fault came at once."""
     noise_power: float = 0.5
@@ -168,7 +170,7 @@ class Thresholds:
     above_highest_norm: float = 4.0
     """Ratio to the run's highest mean norm. Hard data gives a gradient like an early model's."""
     spikes_that_recur: int = 2
-    """Earlier batches with such a norm, among those kept of the run's later half, that make it data."""
+    """Earlier batches with such a norm, in the later half of the run, that make it data."""
     like_norm: float = 3.0
     """Ratio within which a norm is such a norm."""
     surge: float = 100.0
