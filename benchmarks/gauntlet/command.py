@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from .verdicts import is_as_good, is_silently_bad, is_touched
+from .verdicts import is_as_good, is_cut_wrongly, is_silently_bad, is_touched
 
 
 @functools.cache
@@ -49,8 +49,9 @@ def read(path):
 
 def report(folder, seeds, verbose):
     twins = read(folder / "twin.jsonl")
-    print("| Loop | Faults | As good as the twin | Stopped | Silently bad | Healthy | Touched |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    endings = "As good as the twin | Stopped | Silently bad | Rate cut wrongly"
+    print(f"| Loop | Faults | {endings} | Healthy | Touched |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for path in sorted(set(folder.glob("*.jsonl")) - {folder / "twin.jsonl"}):
         pairs = [
             (row, twins[seed])
@@ -64,12 +65,14 @@ def report(folder, seeds, verbose):
             sum(is_as_good(*pair) for pair in faulty),
             sum(row["stopped"] for row, _ in faulty),
             sum(is_silently_bad(*pair) for pair in pairs),
+            sum(is_cut_wrongly(row) for row, _ in pairs),
             len(healthy),
             sum(is_touched(*pair) for pair in healthy),
         ]
         print(f"| {path.stem} | {' | '.join(map(str, counts))} |")
         for row, twin in pairs if path.stem == verbose else ():
-            if not is_as_good(row, twin) or (not row["fault"] and is_touched(row, twin)):
+            touched = not row["fault"] and is_touched(row, twin)
+            if touched or is_cut_wrongly(row) or not is_as_good(row, twin):
                 shown = (f"{v:.3g}" if isinstance(v, float) else str(v) for v in row.values())
                 print("   ", *shown, f"twin {twin['error']:.3g}")
 

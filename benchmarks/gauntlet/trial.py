@@ -99,6 +99,7 @@ class Trial:
             "error": error if math.isfinite(error) else math.inf,
             "stopped": stopped,
             "drawn": self.drawn,
+            "last_lr": guard.base_lr if guard else self.lr,
             "incidents": sorted({json.loads(line)["kind"] for line in lines}),
             "weights": hashlib.sha256(weights).hexdigest()[:16],
         }

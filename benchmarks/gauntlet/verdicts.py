@@ -11,3 +11,8 @@ def is_silently_bad(run, twin):
 
 def is_touched(run, twin):
     return bool(run["incidents"]) or run["weights"] != twin["weights"]
+
+
+def is_cut_wrongly(run):
+    """Whether it ends at a lower rate, though the rate had no part in its fault."""
+    return run["last_lr"] < run["lr"] and run["fault"] not in ("rate surges", "rate stays high")
