@@ -163,6 +163,12 @@ def test_the_last_audit(state, present, deaf, sound):
     assert names(decision) == ("Done" if sound else "Audit")
 
 
+@pytest.mark.parametrize("base_lr, actions", [(0.045, "Done"), (0.04, "Audit")])
+def test_a_rate_that_was_cut_does_not_excuse_the_final_weights(state, base_lr, actions):
+    state = warming_up(state)._replace(history=state.history._replace(base_lr=base_lr))
+    assert names(decide(audited(1.2, [3, 0.5, 0.5, 0.5], final=True), state, SETUP)) == actions
+
+
 @pytest.mark.parametrize("backwards, sound", [(3.1, False), (30.0, True)])
 def test_ending_a_warm_up_above_the_start_is_sound_only_in_fine_tuning(state, backwards, sound):
     start = {SNAPSHOTS[0]: seen.Losses([300] * 4, (3.0, backwards))}

@@ -134,6 +134,8 @@ def _allowance(state: State, comparison: Comparison, final: bool) -> float:
     best = comparison.best
     if best is None or state.lr <= best.lr or comparison.best_is_untrained():
         return 1.0
+    if final and state.history.base_lr < state.history.asked_lr:
+        return 1.0  # a rate that has had to be cut is no excuse for the final weights
     rise = state.lr / best.lr if best.lr > 0 else math.inf
     most = LIMITS.most_final_allowance if final else LIMITS.most_allowance
     return min(rise**LIMITS.noise_power, most)
