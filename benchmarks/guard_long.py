@@ -58,7 +58,9 @@ def main():
             fault(model)
             train(2000)
             back = [(e.step, e.to_step, e.base_lr) for e in events if e.kind == "rollback"]
-            print(f"{name}: rollbacks (from, to, rate) {back}; error {task.error(model):.2f}%")
+            with torch.no_grad():
+                error = task.error(model)
+            print(f"{name}: rollbacks (from, to, rate) {back}; error {error:.2f}%")
 
 
 if __name__ == "__main__":
