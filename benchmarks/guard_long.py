@@ -58,9 +58,7 @@ def main():
             fault(model)
             train(2000)
             back = [(e.step, e.to_step, e.base_lr) for e in events if e.kind == "rollback"]
-            with torch.no_grad():
-                error = task.error(model)
-            print(f"{name}: rollbacks (from, to, rate) {back}; error {error:.2f}%")
+            print(f"{name}: rollbacks (from, to, rate) {back}; error {task.error(model):.2f}%")
 
 
 if __name__ == "__main__":

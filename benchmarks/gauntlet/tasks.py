@@ -51,6 +51,7 @@ class ToyCtc:
         counts = torch.full_like(frames, tokens.shape[1])
         return nn.functional.ctc_loss(log_probs, tokens, frames, counts, reduction="sum")
 
+    @torch.no_grad()
     def error(self, model):
         batch = self.batch(2**30 + 3, size=300)
         tokens, frames = (batch["supervisions"][key] for key in ("tokens", "num_frames"))
@@ -79,6 +80,7 @@ class Regression:
     def loss(self, model, batch):
         return (model(batch["inputs"]) - batch["supervisions"]["targets"]).square().sum()
 
+    @torch.no_grad()
     def error(self, model):
         batch = self.batch(2**30, size=300)
         targets = batch["supervisions"]["targets"]
@@ -113,6 +115,7 @@ class DeepSpeech2OnAn4:
     def loss(self, model, batch):
         return self._loss(model, batch)[0]
 
+    @torch.no_grad()
     def error(self, model):
         from icefall_stability.recipe.losses import model_inputs
 

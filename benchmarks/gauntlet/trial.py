@@ -92,8 +92,7 @@ class Trial:
                 stopped = True
             path = Path(folder, "stability", "incidents.jsonl")
             lines = path.read_text().splitlines() if path.exists() else []
-        with torch.no_grad():
-            error = self.task.error(model.eval())
+        error = self.task.error(model.eval())
         weights = b"".join(t.numpy().tobytes() for t in model.state_dict().values())
         return {
             "error": error if math.isfinite(error) else math.inf,
