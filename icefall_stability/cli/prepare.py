@@ -2,6 +2,9 @@
 
   icefall-stability prepare --work-dir work --corpus-dir /data/LibriSpeech
 
+--corpus-dir takes Kaldi data dirs, lhotse manifests or LibriSpeech's layout. Its parts are
+told apart by names that start with train, dev or test; with none, some speech is held out.
+
 With no corpus it speaks a small synthetic one. Running it again changes nothing. A corpus with
 no train part is added to a prepared work dir, for `decode` to score with that dir's model.
 """
@@ -37,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--musan-dir", type=Path, metavar="DIR", help="a folder of noise to mix into training"
     )
+    add_switch(parser, "--allow-commands", "run the shell commands in a wav.scp or a manifest")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,5 +54,6 @@ def run(args: argparse.Namespace) -> int:
         vocab_size=args.vocab_size,
         speed_perturb=args.speed_perturb,
         musan_dir=args.musan_dir,
+        allow_commands=bool(args.allow_commands),
     )
     return 0

@@ -14,8 +14,8 @@ import torch
 from lhotse import Fbank, LilcomChunkyWriter, MonoCut
 from tqdm import tqdm
 
+from .audio import BadAudio
 from .files import write_manifest
-from .layouts import broken_audio
 
 SAMPLING_RATE = 16000
 _CUTS_PER_ARCHIVE = 500
@@ -64,7 +64,7 @@ def _with_features(cut: Any, extractor: Fbank, storage: LilcomChunkyWriter) -> M
     except OSError:
         raise  # the archive's disk is full, which is no fault of the audio
     except Exception as error:
-        raise broken_audio(cut.recording.sources[0].source, error) from None
+        raise BadAudio(cut.recording.sources[0].source, error) from None
 
 
 class _FiniteFbank(Fbank):

@@ -9,17 +9,19 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from lhotse import MonoCut
+from lhotse import MonoCut, load_manifest_lazy
 from lhotse.recipes.librispeech import download_librispeech
 from lhotse.recipes.thchs_30 import download_thchs_30
 
 from .. import InputError, sole_writer
 from .corpus import DOWNLOADS, SYNTHETIC, Corpus, Part
 from .features import store_features
-from .layouts import read_librispeech, read_noise, read_thchs30, role_of
+from .layouts import read_noise, read_thchs30
 from .log import logging_to
+from .parts import Parts, read_parts, role_of, split
+from .sources import Commands
 from .synthetic import write_synthetic_corpus
-from .tokens import train_tokenizer
+from .tokens import load_tokenizer, train_tokenizer, unspellable
 
 _SYNTHETIC_UTTERANCES = 600
 
@@ -32,6 +34,7 @@ def prepare(
     vocab_size: int | None = None,
     speed_perturb: bool | None = None,
     musan_dir: Path | None = None,
+    allow_commands: bool = False,
     console: bool = True,
 ) -> Corpus:
     """Prepare ``source`` under ``<work_dir>/data``, unless that has been done.
@@ -44,9 +47,11 @@ def prepare(
       vocab_size: BPE pieces, or 0 for characters. None fits the corpus.
       speed_perturb: Whether to add copies at 0.9 and 1.1 times the speed. None fits the corpus.
       musan_dir: Recordings to mix into the training speech.
+      allow_commands: Whether to run the shell commands that the corpus gives in place of files.
       console: Whether to log to standard error.
     """
     work_dir = work_dir.resolve()
+    commands = Commands(allow_commands, work_dir / "data" / "audio")
     if isinstance(source, Path):
         if not source.is_dir():
             raise InputError(f"--corpus-dir {source} is not a folder. Check the path.")
@@ -55,17 +60,19 @@ def prepare(
         corpus = Corpus.find(work_dir)
         if corpus is None:
             layout = layout or "librispeech"
-            corpus = _create(work_dir, source or SYNTHETIC, layout, vocab_size, speed_perturb)
+            corpus = _create(
+                work_dir, source or SYNTHETIC, layout, vocab_size, speed_perturb, commands
+            )
         else:
             _check_unchanged(
                 corpus, layout=layout, vocab_size=vocab_size, speed_perturb=speed_perturb
             )
             if not corpus.is_intact():
-                corpus = _create_again(corpus)
+                corpus = _create_again(corpus, commands)
             else:
                 logging.info(f"Using {work_dir / 'data'}; delete it to read the corpus anew.")
             if source and source not in {part.source for part in corpus.parts.values()}:
-                _add_test_corpus(corpus, source)
+                _add_test_corpus(corpus, source, commands)
         if musan_dir is not None:
             _add_noise(corpus, str(musan_dir.resolve()))
         corpus.save()
@@ -80,27 +87,31 @@ def _describe(corpus: Corpus) -> None:
     logging.info(
         f"Prepared {corpus.source}. Tokens: {tokens}. Speed copies: {corpus.speed_perturb}"
     )
+    tokenizer = load_tokenizer(corpus.tokenizer)
+    for name in corpus.names("dev", "test"):
+        if found := unspellable(tokenizer, load_manifest_lazy(corpus.manifest(name))):
+            logging.warning(
+                f"{name}: {found} The tokens come from the training text, so the model will get"
+                " these words wrong."
+            )
 
 
 def _create(
-    work_dir: Path, source: str, layout: str, vocab_size: int | None, speed_perturb: bool | None
+    work_dir: Path,
+    source: str,
+    layout: str,
+    vocab_size: int | None,
+    speed_perturb: bool | None,
+    commands: Commands,
 ) -> Corpus:
     layout = DOWNLOADS[source][0] if source in DOWNLOADS else layout
-    parts = _read(work_dir, source, layout)
-    train = [cut for name in parts if role_of(name) == "train" for cut in parts.get(name, [])]
-    if len(train) < 2:
+    train, others = split(_read(work_dir, source, layout, commands))
+    if not train or "dev" not in map(role_of, others):
         raise InputError(
             f"{source} has nothing to train on: no train* part with two or more utterances."
             " To decode it, first train on another corpus, then give this --corpus-dir together"
             " with the --work-dir of that run."
         )
-    others = {name: cuts for name, cuts in parts.items() if role_of(name) != "train"}
-    random.Random(0).shuffle(train)
-    if "dev" not in map(role_of, others):
-        held_out = min(max(len(train) // 20, 1), 2000)
-        logging.info(f"There is no dev part, so {held_out} training utterances are held out.")
-        others["dev-held-out"], train = train[:held_out], train[held_out:]
-
     hours = sum(cut.duration for cut in train) / 3600
     if vocab_size is None:
         vocab_size = 500 if layout == "librispeech" and hours >= 0.5 else 0
@@ -117,14 +128,16 @@ def _create(
     return corpus
 
 
-def _create_again(old: Corpus) -> Corpus:
+def _create_again(old: Corpus, commands: Commands) -> Corpus:
     logging.info(f"{old.work_dir} has moved or lost files: computing the features again.")
-    corpus = _create(old.work_dir, old.source, old.layout, old.vocab_size, old.speed_perturb)
+    corpus = _create(
+        old.work_dir, old.source, old.layout, old.vocab_size, old.speed_perturb, commands
+    )
     for name, part in old.parts.items():
         if part.role == "noise":
             _add_noise(corpus, part.source)
         elif name not in corpus.parts and part.source != old.source:
-            _add_test_corpus(corpus, part.source)
+            _add_test_corpus(corpus, part.source, commands)
     return corpus
 
 
@@ -137,8 +150,9 @@ def _check_unchanged(corpus: Corpus, **asked: Any) -> None:
             )
 
 
-def _add_test_corpus(corpus: Corpus, source: str) -> None:
-    parts = _read(corpus.work_dir, source, corpus.layout) if Path(source).is_absolute() else None
+def _add_test_corpus(corpus: Corpus, source: str, commands: Commands) -> None:
+    is_folder = Path(source).is_absolute()
+    parts = _read(corpus.work_dir, source, corpus.layout, commands) if is_folder else None
     if parts is None or "train" in map(role_of, parts):
         raise InputError(
             f"{corpus.work_dir} was made for another corpus, {corpus.source}. Give a new"
@@ -167,7 +181,7 @@ def _store(corpus: Corpus, name: str, role: str, source: str, cuts: list[MonoCut
     corpus.parts[name] = Part(role, source, len(cuts), sum(cut.duration for cut in cuts))
 
 
-def _read(work_dir: Path, source: str, layout: str) -> dict[str, list[MonoCut]]:
+def _read(work_dir: Path, source: str, layout: str, commands: Commands) -> Parts:
     root, only = Path(source), DOWNLOADS[source][1] if source in DOWNLOADS else ()
     if source == SYNTHETIC:
         root = work_dir / "download" / SYNTHETIC
@@ -176,7 +190,7 @@ def _read(work_dir: Path, source: str, layout: str) -> dict[str, list[MonoCut]]:
         root = _download(source, work_dir / "download")
     elif not root.is_dir():
         raise InputError(f"The corpus {source} is gone. Put it back, or give a new --work-dir.")
-    return read_thchs30(root) if layout == "thchs30" else read_librispeech(root, only)
+    return read_thchs30(root) if layout == "thchs30" else read_parts(root, commands, only)
 
 
 def _download(name: str, target: Path) -> Path:

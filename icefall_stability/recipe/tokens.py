@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -53,3 +57,54 @@ def load_tokenizer(path: Path) -> sentencepiece.SentencePieceProcessor:
         raise InputError(
             f"{path} is missing or damaged. Delete {path.parents[1]} and run `prepare` again."
         ) from None
+
+
+@dataclass(frozen=True)
+class Unspellable:
+    """The text that has characters with no token. It prints as a message."""
+
+    cuts: list[str]
+    characters: list[str]
+    """The commonest first, and so the words."""
+    words: list[str]
+    share: float
+    """Of all the characters in the text, from 0 to 1."""
+    is_other_case: bool
+    """Whether any of the characters has a token in the other letter case."""
+
+    def __str__(self) -> str:
+        case = " The text and the tokens differ in letter case." if self.is_other_case else ""
+        return (
+            f"the tokens cannot spell the text of {len(self.cuts)} cuts ({_first(self.cuts, 3)})."
+            f" They lack the characters {_first(self.characters, 20)}, as in"
+            f" {_first(self.words, 10)}.{case}"
+        )
+
+
+def unspellable(tokenizer: Any, cuts: Iterable[Any]) -> Unspellable | None:
+    """What would become ``<unk>`` in the text of these cuts, if anything would."""
+    pieces = map(tokenizer.id_to_piece, range(tokenizer.get_piece_size()))
+    known = {piece for piece in pieces if len(piece) == 1}
+    names, length = [], 0
+    words: Counter[str] = Counter()
+    for cut in cuts:
+        text = cut.supervisions[0].text.split()
+        length += sum(map(len, text))
+        if unknown := [word for word in text if not known.issuperset(word)]:
+            names.append(cut.id)
+            words.update(unknown)
+    characters = Counter(each for word in words.elements() for each in word if each not in known)
+    if not characters:
+        return None
+    return Unspellable(
+        names,
+        [character for character, _ in characters.most_common()],
+        [word for word, _ in words.most_common()],
+        sum(characters.values()) / length,
+        any(character.swapcase() in known for character in characters),
+    )
+
+
+def _first(items: list[str], count: int) -> str:
+    more = f" and {len(items) - count} more" if len(items) > count else ""
+    return ", ".join(map(repr, items[:count])) + more
