@@ -24,6 +24,8 @@ _COMMANDS = {
     "prepare": "recipe: make manifests, features and tokens",
     "train": "recipe: train DeepSpeech2 or Zipformer with the guard on",
     "decode": "recipe: decode and score",
+    "export": "recipe: write the trained model to one file, or as ONNX",
+    "transcribe": "recipe: print the text of audio files",
 }
 
 

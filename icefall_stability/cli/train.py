@@ -30,14 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings")
     for spec in fields(Settings):
         default = int(spec.default) if isinstance(spec.default, bool) else spec.default
-        note = " *" if spec.metadata.get("fitted") else f" (default: {default})"
+        note = " *" if spec.metadata.get("fitted") else f" (default: {default})" * (default != "")
         summary = spec.metadata["help"] + note
         if isinstance(spec.default, bool):
             add_switch(group, flag(spec.name), summary)
         elif "choices" in spec.metadata:
             group.add_argument(flag(spec.name), choices=spec.metadata["choices"], help=summary)
         else:
-            metavar = "N" if isinstance(spec.default, int) else "X"
+            metavar = {int: "N", float: "X", str: "FILE"}[type(spec.default)]
             group.add_argument(
                 flag(spec.name), type=type(spec.default), metavar=metavar, help=summary
             )
@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--world-size is {args.world_size}; give 1 or more.")
     if args.overfit is not None and (args.world_size or 1) > 1:
         raise InputError("--overfit runs on one process. Leave out --world-size.")
+    if args.overfit is not None and args.finetune_ckpt:
+        raise InputError("--overfit trains a new model. Leave out --finetune-ckpt.")
     if args.check_flags:
         return 0
     with needing_extra():

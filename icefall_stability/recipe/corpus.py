@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from .. import InputError
@@ -47,6 +47,8 @@ class Corpus:
     prepared_in: str
     """The work dir at the time, since lhotse's manifests hold absolute paths."""
     parts: dict[str, Part] = field(default_factory=dict)
+    lang_dir: Path | None = None
+    """Where the tokens are, if they are not the corpus's own. It is not stored."""
 
     @classmethod
     def find(cls, work_dir: Path) -> Corpus | None:
@@ -58,13 +60,13 @@ class Corpus:
         return cls(work_dir, **content, parts=parts)
 
     @classmethod
-    def load(cls, work_dir: Path) -> Corpus:
+    def load(cls, work_dir: Path, with_features: bool = True) -> Corpus:
         """Like :meth:`find`, for a stage that cannot go on without it."""
         corpus = cls.find(work_dir)
         command = f"`icefall-stability prepare --work-dir {shlex.quote(str(work_dir))}`"
         if corpus is None:
             raise InputError(f"{work_dir} has no prepared data. First run {command}, or stage 1.")
-        if not corpus.is_intact():
+        if with_features and not corpus.is_intact():
             raise InputError(
                 f"{work_dir} has moved from {corpus.prepared_in}, or has lost files of data/."
                 f" Run {command}, or stage 1, again."
@@ -73,7 +75,7 @@ class Corpus:
 
     def save(self) -> None:
         content = asdict(self)
-        del content["work_dir"]
+        del content["work_dir"], content["lang_dir"]
         write_json(self.work_dir / "data" / "corpus.json", content)
 
     def is_intact(self) -> bool:
@@ -85,7 +87,11 @@ class Corpus:
 
     @property
     def tokenizer(self) -> Path:
-        return self.work_dir / "data" / "lang" / "bpe.model"
+        return (self.lang_dir or self.work_dir / "data" / "lang") / "bpe.model"
+
+    def with_tokens_of(self, exp_dir: Path) -> Corpus:
+        """The corpus as a fine-tuning run sees it, which keeps its model's tokens."""
+        return replace(self, lang_dir=exp_dir / "lang")
 
     @property
     def has_words(self) -> bool:

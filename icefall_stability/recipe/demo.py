@@ -20,12 +20,14 @@ from ..testing import DeadLayer, Fault, inject
 from . import ranks
 from .corpus import SYNTHETIC, Corpus
 from .data import learnable_cuts, plain_loader, train_loader
-from .decode import error_rate, recognize
+from .decode import recognize
 from .files import write_manifest
 from .losses import Loss, Metrics
 from .models import build_model, build_optimizer, build_scheduler
 from .prepare import prepare
 from .progress import read_checkpoint
+from .recognizer import Recognizer
+from .scoring import error_rate
 from .settings import Settings, resolve
 from .tokens import load_tokenizer
 from .train import train
@@ -183,7 +185,8 @@ def _dev_loss(model: Any, corpus: Corpus, settings: Settings) -> float:
 
 def _test_wer(model: Any, corpus: Corpus, settings: Settings) -> float:
     cuts = load_manifest_lazy(corpus.manifest(corpus.names("test")[0]))
-    return error_rate(recognize(model, load_tokenizer(corpus.tokenizer), cuts, settings, True))[0]
+    recognizer = Recognizer(model, load_tokenizer(corpus.tokenizer), settings, corpus.has_words)
+    return error_rate(recognize(recognizer, cuts))[0]
 
 
 def _side_by_side(plain: Outcome, guarded: Outcome, settings: Settings) -> str:

@@ -126,8 +126,8 @@ def _items(path: Path, *types: type) -> list[Any]:
                 if by_line and not entry.strip():
                     continue
                 place = f"{path}, {'line' if by_line else 'entry'} {number},"
-                item = deserialize_item(json.loads(entry) if by_line else entry)
-                if not isinstance(item, types):
+                item: Any = deserialize_item(json.loads(entry) if by_line else entry)
+                if type(item) not in types:
                     raise TypeError(f"it is a {type(item).__name__}")
                 if not math.isfinite(item.duration + getattr(item, "start", 0)):
                     raise ValueError("its times are not finite")

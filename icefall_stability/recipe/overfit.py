@@ -17,10 +17,12 @@ from .. import InputError, TrainingAborted
 from . import ranks
 from .corpus import Corpus
 from .data import learnable_cuts, plain_loader
-from .decode import error_rate, recognize
+from .decode import recognize
 from .log import logging_to
 from .losses import Loss, Metrics
 from .models import build_guard, build_model, build_optimizer, build_scaler, build_scheduler
+from .recognizer import Recognizer
+from .scoring import error_rate
 from .settings import Settings, resolve
 from .tokens import load_tokenizer
 from .zipformer import HiddenState
@@ -91,7 +93,8 @@ def _learn(corpus: Corpus, settings: Settings, cuts: CutSet, exp_dir: str) -> st
         loss = losses.get("pruned_loss", losses["loss"])  # the simple loss has a floor
         logging.info(f"Pass {number}: loss {loss:.4g} a frame")
         if loss < _ZERO or number == settings.num_epochs:
-            rate, _ = error_rate(recognize(model, tokenizer, cuts, settings, corpus.has_words))
+            recognizer = Recognizer(model, tokenizer, settings, corpus.has_words)
+            rate, _ = error_rate(recognize(recognizer, cuts))
             if loss < _ZERO and rate == 0:
                 return None
     return f"it is {loss:.4g} a frame after {number} passes, with {rate:g}% errors."

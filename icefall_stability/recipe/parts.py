@@ -59,6 +59,12 @@ def read_parts(root: Path, commands: Commands, only: tuple[str, ...] = ()) -> Pa
     return {name: _distinct(read()) for name, read in readers.items() if role_of(name)}
 
 
+def has_listing(root: Path) -> bool:
+    """Whether there is a Kaldi data dir or a lhotse manifest, in or just under ``root``."""
+    folders = [root, *filter(Path.is_dir, root.iterdir())]
+    return any((folder / "wav.scp").exists() or find_manifests(folder) for folder in folders)
+
+
 def split(parts: Parts) -> tuple[list[MonoCut], Parts]:
     """The training utterances in a fixed random order, and the dev and test parts."""
     others = {name: cuts for name, cuts in parts.items() if role_of(name) != "train"}

@@ -18,7 +18,7 @@ from .corpus import DOWNLOADS, SYNTHETIC, Corpus, Part
 from .features import store_features
 from .layouts import read_noise, read_thchs30
 from .log import logging_to
-from .parts import Parts, read_parts, role_of, split
+from .parts import Parts, has_listing, read_parts, role_of, split
 from .sources import Commands
 from .synthetic import write_synthetic_corpus
 from .tokens import load_tokenizer, train_tokenizer, unspellable
@@ -91,7 +91,7 @@ def _describe(corpus: Corpus) -> None:
     for name in corpus.names("dev", "test"):
         if found := unspellable(tokenizer, load_manifest_lazy(corpus.manifest(name))):
             logging.warning(
-                f"{name}: {found} The tokens come from the training text, so the model will get"
+                f"In {name}, {found} The tokens come from the training text, so the model will get"
                 " these words wrong."
             )
 
@@ -156,7 +156,8 @@ def _add_test_corpus(corpus: Corpus, source: str, commands: Commands) -> None:
     if parts is None or "train" in map(role_of, parts):
         raise InputError(
             f"{corpus.work_dir} was made for another corpus, {corpus.source}. Give a new"
-            f" --work-dir for {source}, or delete that one."
+            f" --work-dir for {source}, or delete that one. To score its model on {source},"
+            " give only parts whose names start with test."
         )
     for part, cuts in parts.items():
         name = f"{Path(source).name}-{part}"
@@ -190,7 +191,14 @@ def _read(work_dir: Path, source: str, layout: str, commands: Commands) -> Parts
         root = _download(source, work_dir / "download")
     elif not root.is_dir():
         raise InputError(f"The corpus {source} is gone. Put it back, or give a new --work-dir.")
-    return read_thchs30(root) if layout == "thchs30" else read_parts(root, commands, only)
+    if layout != "thchs30":
+        return read_parts(root, commands, only)
+    if not has_listing(root):
+        return read_thchs30(root)
+    parts = read_parts(root, commands)
+    for supervision in (cut.supervisions[0] for cuts in parts.values() for cut in cuts):
+        supervision.text = (supervision.text or "").replace(" ", "")
+    return parts
 
 
 def _download(name: str, target: Path) -> Path:

@@ -91,7 +91,8 @@ def saved_settings(checkpoint: dict[str, Any], corpus: Corpus) -> dict[str, Any]
             f"{path} was trained with other tokens than {corpus.tokenizer}. Give the --work-dir"
             " that it was trained in, or a new --exp-dir."
         )
-    return {spec.name: checkpoint[_RENAMED.get(spec.name, spec.name)] for spec in fields(Settings)}
+    saved = {"finetune_ckpt": "", **checkpoint}  # the first releases stored none
+    return {spec.name: saved[_RENAMED.get(spec.name, spec.name)] for spec in fields(Settings)}
 
 
 def tokenizer_checksum(corpus: Corpus) -> int:

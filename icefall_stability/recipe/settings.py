@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ class Settings:
     loss: str = _flag(
         "ctc", "the last two need k2", choices=("ctc", "k2-ctc", "pruned-rnnt"), fixed=True
     )
+    finetune_ckpt: str = _flag("", "start from this file of `export`, at a lower rate", fixed=True)
 
     num_epochs: int = _flag(30, "the last epoch to train", least=1, fitted=True)
     base_lr: float = _flag(0.003, "the peak learning rate", above=0, fitted=True)
@@ -74,9 +76,8 @@ class Settings:
         """The settings that bear on this run, as a command line."""
         shown = {k: v for k, v in vars(self).items() if self.idle_because(k) is None}
         del shown["warmup_epochs"]
-        return " ".join(
-            f"{flag(k)} {int(v) if isinstance(v, bool) else v}" for k, v in shown.items()
-        )
+        words = {k: str(int(v) if isinstance(v, bool) else v) for k, v in shown.items()}
+        return " ".join(f"{flag(k)} {shlex.quote(word)}" for k, word in words.items() if word)
 
     def idle_because(self, name: str) -> str | None:
         """What a setting needs in order to have any effect, if this run lacks it."""
@@ -133,8 +134,11 @@ def resolve(
     check_flags(given)
     for name in (spec.name for spec in fields(Settings) if spec.metadata.get("fixed")):
         if name in given and name in earlier and given[name] != earlier[name]:
+            began = (
+                f"with {flag(name)} {earlier[name]}" if earlier[name] else f"without {flag(name)}"
+            )
             raise InputError(
-                f"This run began with {flag(name)} {earlier[name]}, so it cannot go on with"
+                f"This run began {began}, so it cannot go on with"
                 f" {given[name]}. Give a new --work-dir, or a new --exp-dir to share the data."
             )
     chosen = {**earlier, **given}
@@ -167,16 +171,21 @@ def _fitted(chosen: dict[str, Any], corpus: Corpus, on_gpu: bool) -> dict[str, A
     if chosen.get("model") == "zipformer":
         # ScaledAdam clips by itself.
         fitted.update(base_lr=0.045, scheduler="eden", clip_running=0.0, lr_power=-0.5, patience=0)
-        return fitted
+    else:
+        fitted.update(_DS2_SIZES[chosen.get("size", fitted["size"])])
     if fitted.get("patience") and "valid_interval" in chosen:
         fitted["patience"] = 3  # one bad validation means little if they come often
-    return {**fitted, **_DS2_SIZES[chosen.get("size", fitted["size"])]}
+    if chosen.get("finetune_ckpt"):
+        fitted["base_lr"] = round(fitted["base_lr"] / 10, 8)  # as in icefall's finetune.py
+    return fitted
 
 
 def _check(name: str, value: Any, rules: Any) -> None:
     wanted = None
     if "choices" in rules:
         wanted = None if value in rules["choices"] else "one of " + ", ".join(rules["choices"])
+    elif not isinstance(value, (int, float)):
+        return  # a path
     elif not math.isfinite(value):
         wanted = "a finite number"
     elif value < rules.get("least", value) or value <= rules.get("above", -math.inf):

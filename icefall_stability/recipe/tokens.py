@@ -55,8 +55,13 @@ def load_tokenizer(path: Path) -> sentencepiece.SentencePieceProcessor:
         return sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise InputError(
-            f"{path} is missing or damaged. Delete {path.parents[1]} and run `prepare` again."
+            f"{path} is missing or damaged. Delete it, then run `prepare` and `train` again."
         ) from None
+
+
+def tokens_of(tokenizer: Any) -> list[str]:
+    """Every token, in the order of their IDs."""
+    return [tokenizer.id_to_piece(number) for number in range(tokenizer.get_piece_size())]
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,8 @@ class Unspellable:
 
     cuts: list[str]
     characters: list[str]
-    """The commonest first, and so the words."""
     words: list[str]
+    """Both with the commonest first."""
     share: float
     """Of all the characters in the text, from 0 to 1."""
     is_other_case: bool
@@ -75,16 +80,15 @@ class Unspellable:
     def __str__(self) -> str:
         case = " The text and the tokens differ in letter case." if self.is_other_case else ""
         return (
-            f"the tokens cannot spell the text of {len(self.cuts)} cuts ({_first(self.cuts, 3)})."
-            f" They lack the characters {_first(self.characters, 20)}, as in"
-            f" {_first(self.words, 10)}.{case}"
+            f"the tokens cannot spell the text of {len(self.cuts)} of the cuts"
+            f" ({_first(self.cuts, 3)}). They lack the characters {_first(self.characters, 20)},"
+            f" as in {_first(self.words, 10)}.{case}"
         )
 
 
 def unspellable(tokenizer: Any, cuts: Iterable[Any]) -> Unspellable | None:
     """What would become ``<unk>`` in the text of these cuts, if anything would."""
-    pieces = map(tokenizer.id_to_piece, range(tokenizer.get_piece_size()))
-    known = {piece for piece in pieces if len(piece) == 1}
+    known = {token for token in tokens_of(tokenizer) if len(token) == 1}
     names, length = [], 0
     words: Counter[str] = Counter()
     for cut in cuts:

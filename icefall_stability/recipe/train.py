@@ -17,6 +17,7 @@ from .. import InputError, RankGroup, TrainingAborted, sole_writer
 from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
+from .finetune import adopt_pretrained
 from .log import FILE_ONLY, logging_to
 from .progress import (
     Progress,
@@ -76,6 +77,7 @@ def _run(
         log = exp_dir / "log" / "log-train"
         stack.enter_context(logging_to(log, group.rank, group.world_size, console))
         checkpoint = starting_checkpoint(exp_dir, *start)
+        corpus, given = adopt_pretrained(corpus, exp_dir, checkpoint, given)
         earlier = saved_settings(checkpoint, corpus) if checkpoint else {}
         progress = Progress.of(checkpoint) if checkpoint else Progress()
         on_gpu = ranks.device().type == "cuda"
@@ -120,6 +122,8 @@ def _run(
             size = sum(map(torch.numel, trainer.model.parameters()))
             logging.info(f"Number of model parameters: {size}")
             trainer.run()
+        if settings.finetune_ckpt and not progress.best_step:
+            logging.warning(f"No validation loss was under that of {settings.finetune_ckpt}.")
         logging.info("Done!")
         if math.isfinite(progress.best_loss):
             logging.info(

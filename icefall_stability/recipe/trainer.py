@@ -17,6 +17,7 @@ from ..testing import Fault, inject
 from . import ranks
 from .corpus import Corpus
 from .data import learnable_cuts, plain_loader, seed_for, train_loader
+from .exported import load_exported
 from .losses import Loss, Metrics
 from .models import build_guard, build_model, build_optimizer, build_scaler, build_scheduler
 from .progress import Progress, failure_to_learn
@@ -25,6 +26,8 @@ from .tokens import load_tokenizer
 from .zipformer import HiddenState
 
 _TOT_LOSS_DECAY = 1 - 1 / 200
+_SCHEDULES_END = 100_000
+"""A batch count past the heavy dropout and layer skipping of a new Zipformer."""
 
 
 class Trainer:
@@ -61,6 +64,9 @@ class Trainer:
         self.valid_dl = plain_loader(learnable_cuts(corpus, settings, "dev"), settings)
         if checkpoint is not None:
             self._load(checkpoint)
+        elif settings.finetune_ckpt:
+            pretrained = load_exported(Path(settings.finetune_ckpt))
+            self.model.load_state_dict(pretrained.model.state_dict())
         self.guard = build_guard(
             settings,
             self.model,
@@ -79,7 +85,7 @@ class Trainer:
         progress = self.progress
         if self._missed_validation():
             self._validate()
-            if not self.params["batch_idx_train"]:
+            if not self.params["batch_idx_train"] and not self.settings.finetune_ckpt:
                 self.params["untrained_loss"] = progress.valid_loss
         for epoch in range(progress.epochs_done + 1, self.settings.num_epochs + 1):
             self.params["cur_epoch"] = self.train_dl.dataset.epoch = epoch
@@ -158,7 +164,8 @@ class Trainer:
         random.seed(seed)
         torch.manual_seed(seed)
         count = self.params["batch_idx_train"]
-        self.hidden.set_batch_count(count * self._batch_weight())
+        pretraining = _SCHEDULES_END if self.settings.finetune_ckpt else 0
+        self.hidden.set_batch_count(pretraining + count * self._batch_weight())
         self.loss.warmed_up = min(
             count / self.settings.accumulate / max(self.settings.warmup_steps, 1), 1
         )

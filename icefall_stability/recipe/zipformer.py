@@ -100,6 +100,13 @@ def eden(optimizer: torch.optim.Optimizer, warmup_steps: float) -> Any:
     )
 
 
+def forget_positions(model: nn.Module) -> None:
+    """Drop the cached positional encodings, so that a trace computes them for any length."""
+    for module in model.modules():
+        if type(module).__name__ == "CompactRelPositionalEncoding":
+            module.pe = None  # type: ignore[assignment]
+
+
 class HiddenState:
     """What Zipformer keeps outside its ``state_dict``. Other models have none."""
 

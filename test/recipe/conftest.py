@@ -1,6 +1,6 @@
 import pytest
 
-from .helpers import write_corpus, write_noise
+from .helpers import SMALL, write_corpus, write_noise
 
 
 @pytest.fixture
@@ -17,3 +17,21 @@ def work_dir(tmp_path_factory):
     corpus = write_corpus(root / "corpus", train=48)
     prepare(root / "work", corpus, speed_perturb=False, musan_dir=write_noise(root / "musan"))
     return root / "work"
+
+
+@pytest.fixture(scope="session")
+def trained(work_dir):
+    """The work dir's own exp dir."""
+    from icefall_stability.recipe.train import train
+
+    train(work_dir, **SMALL, num_epochs=6, base_lr=0.02, valid_interval=8, save_every_n=9)
+    return work_dir / "exp"
+
+
+@pytest.fixture(scope="session")
+def exported(work_dir, trained, tmp_path_factory):
+    from icefall_stability.recipe.export import export
+
+    path = tmp_path_factory.mktemp("exported") / "my model.pt"
+    export(work_dir, path)
+    return path

@@ -9,6 +9,8 @@ import numpy as np
 import soundfile
 import torch
 
+from icefall_stability.recipe.parts import read_parts
+from icefall_stability.recipe.sources import Commands
 from icefall_stability.testing import Fault
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,6 +51,10 @@ def write_corpus(root, train=12, dev=6, test=6):
             lines = "".join(f"{name} {text}\n" for name, text in texts.items())
             (chapter / f"{speaker}-7.trans.txt").write_text(lines)
     return root
+
+
+def read_corpus(root):
+    return read_parts(root, Commands(allowed=False, output_dir=root))
 
 
 def write_noise(root):

@@ -10,12 +10,12 @@ from lhotse import load_manifest_lazy
 from icefall_stability.cli import main
 from icefall_stability.err import InputError
 from icefall_stability.recipe.corpus import DOWNLOADS, Corpus
-from icefall_stability.recipe.layouts import read_librispeech, read_thchs30
+from icefall_stability.recipe.layouts import read_thchs30
 from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.synthetic import write_synthetic_corpus
 from icefall_stability.recipe.tokens import BLANK, load_tokenizer
 
-from .helpers import tones, write_corpus
+from .helpers import read_corpus, tones, write_corpus
 
 CHAPTER = "train-tones/1/7"
 
@@ -63,10 +63,10 @@ def test_bpe_takes_as_many_pieces_as_the_text_allows(corpus_dir, tmp_path):
     ],
 )
 def test_transcripts_read_alike_however_they_were_saved(corpus_dir, save):
-    clean, path = texts(read_librispeech(corpus_dir)), corpus_dir / CHAPTER / "1-7.trans.txt"
+    clean, path = texts(read_corpus(corpus_dir)), corpus_dir / CHAPTER / "1-7.trans.txt"
     path.write_bytes(save(path.read_text()))
     (corpus_dir / CHAPTER / "._1-7-0000.flac").write_bytes(b"left by macOS")
-    assert texts(read_librispeech(corpus_dir)) == clean
+    assert texts(read_corpus(corpus_dir)) == clean
 
 
 def replace_with_nan(path):
@@ -125,7 +125,7 @@ def test_missing_and_empty_folders_are_named(tmp_path):
     with pytest.raises(InputError, match="nowhere is not a folder"):
         prepare(tmp_path / "work", tmp_path / "nowhere")
     (tmp_path / "empty").mkdir()
-    with pytest.raises(InputError, match="empty has no folder whose name starts with train"):
+    with pytest.raises(InputError, match="empty holds no corpus"):
         prepare(tmp_path / "work", tmp_path / "empty")
 
 
@@ -192,7 +192,7 @@ def test_thchs30_is_read_as_characters_and_its_damage_is_named(tmp_path):
 
 
 def test_real_corpora_are_read_whole(shared_data):
-    parts = read_librispeech(shared_data / "an4")
+    parts = read_corpus(shared_data / "an4")
     sizes = {"dev-clean-2": 65, "test-clean": 130, "train-clean-5": 883}
     assert {name: len(cuts) for name, cuts in parts.items()} == sizes
-    assert len(texts(read_librispeech(shared_data / "librispeech_sample"))) == 104
+    assert len(texts(read_corpus(shared_data / "librispeech_sample"))) == 104

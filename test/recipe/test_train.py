@@ -23,13 +23,6 @@ from icefall_stability.testing import NanInput, NanWeight, OutOfMemory
 from .helpers import ENV, QUICK, SMALL, as_flags, load, log_of, write_corpus
 
 
-@pytest.fixture(scope="module")
-def trained(work_dir, tmp_path_factory):
-    exp_dir = tmp_path_factory.mktemp("trained")
-    train(work_dir, exp_dir, **SMALL, num_epochs=6, base_lr=0.02, valid_interval=8, save_every_n=9)
-    return exp_dir
-
-
 def test_learns_and_decodes_an_average(work_dir, trained):
     rates = decode(work_dir, trained, avg=2)
     assert rates.keys() == {"dev-tones", "test-tones"} and max(rates.values()) < 15
@@ -81,7 +74,6 @@ def test_start_epoch_goes_back_and_decode_follows_it(work_dir, trained, tmp_path
 
 def test_a_test_only_corpus_is_decoded_by_the_trained_model(work_dir, trained, tmp_path):
     work = shutil.copytree(work_dir, tmp_path / "work")
-    shutil.copytree(trained, work / "exp")
     prepare(work, write_corpus(tmp_path / "sample", train=0, dev=0))
     assert decode(work)["sample-test-tones"] < 25
 
