@@ -106,7 +106,7 @@ class _RnnLayer(nn.Module):
             return self._both_ways(x.to(next(self.parameters())), lengths).bfloat16()
 
     def _both_ways(self, x: Tensor, lengths: Tensor) -> Tensor:
-        rows = torch.arange(len(x), device=x.device)[:, None]
+        rows = torch.arange(x.size(0), device=x.device)[:, None]
         mirrored = (lengths[:, None] - 1 - torch.arange(x.size(1), device=x.device)) % x.size(1)
         both = self.onward(x)[0] + self.backward(x[rows, mirrored])[0][rows, mirrored]
         return _on_frames(self.norm, both, lengths)

@@ -80,7 +80,7 @@ def feature_blocks(recording: Recording) -> Iterator[np.ndarray]:
         block = block[: _BLOCK_SECONDS * _FRAMES_PER_SECOND]
         # The archives' rounding is enough to change a word that the model is unsure of.
         for chunk in lilcom_compress_chunked(block, chunk_size=LilcomChunkyWriter.CHUNK_SIZE):
-            yield lilcom.decompress(chunk, np.float32)
+            yield lilcom.decompress(chunk)
 
 
 def usable_cores() -> int:

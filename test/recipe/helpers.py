@@ -81,3 +81,19 @@ def same_weights(first, second):
 
 def log_of(exp_dir):
     return "".join(path.read_text() for path in sorted((exp_dir / "log").iterdir()))
+
+
+def assert_onnx_agrees(path, model):
+    """On batches of other sizes and lengths than the one that was traced."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    torch.manual_seed(0)
+    for lengths in map(torch.tensor, ([10], [23], [100], [301, 58, 202], [4503])):
+        x = torch.randn(len(lengths), lengths.max(), 80) - 8
+        theirs, counts = session.run(None, {"x": x.numpy(), "x_lens": lengths.numpy()})
+        with torch.no_grad():
+            ours, our_counts = model.eval()(x, lengths)
+        assert counts.tolist() == our_counts.tolist()
+        for row, count in enumerate(counts):
+            np.testing.assert_allclose(theirs[row, :count], ours[row, :count], atol=2e-3)

@@ -7,12 +7,14 @@ from icefall_stability import read_quarantine
 from icefall_stability.recipe.corpus import Corpus
 from icefall_stability.recipe.data import train_loader
 from icefall_stability.recipe.decode import decode
+from icefall_stability.recipe.export import export
 from icefall_stability.recipe.losses import Loss
 from icefall_stability.recipe.models import build_model
 from icefall_stability.recipe.prepare import prepare
 from icefall_stability.recipe.settings import Settings
 from icefall_stability.recipe.tokens import load_tokenizer
 from icefall_stability.recipe.train import train
+from icefall_stability.recipe.transcribe import load_recognizer, transcribe
 from icefall_stability.testing import NanInput
 
 from .helpers import QUICK, write_corpus
@@ -38,3 +40,8 @@ def test_learns_past_a_nan_cut(tmp_path, loss):
     train(work_dir, faults=[NanInput(cut_id="1-7-0005")], **QUICK, **plain, loss=loss)
     assert read_quarantine(work_dir / "exp") == {"1-7-0005"}
     assert decode(work_dir)["test-tones"] < 50
+
+    export(work_dir, tmp_path / "model.pt")
+    audio = next((tmp_path / "c" / "test-tones").rglob("*.flac"))
+    texts = [transcribe(load_recognizer(m), audio) for m in (work_dir, tmp_path / "model.pt")]
+    assert texts[0] == texts[1] != ""

@@ -26,12 +26,16 @@ def test_all_stages_with_spaces_in_relative_paths(corpus_dir, tmp_path):
     flags = ["--corpus-dir", corpus_dir.name, "--work-dir=my work", *as_flags(QUICK)]
     done = run_sh("librispeech", *flags, "--num-epochs", "2", "--avg", "2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert re.findall(r"Stage (\d)", done.stdout) == list("12345")
+    assert re.findall(r"Stage (\d)", done.stdout) == list("123456")
     exp_dir = tmp_path / "my work" / "exp"
     results = json.loads((exp_dir / "results.json").read_text())
     assert results["wer"].keys() == {"dev-tones", "test-tones"}
     assert results["checkpoints"] == ["epoch-1.pt", "epoch-2.pt"]
     assert "<html" in (exp_dir / "report.html").read_text()
+    advice = done.stdout.splitlines()[-1].replace("AUDIO...", "3-7-0000.flac")
+    chapter = corpus_dir / "test-tones" / "3" / "7"
+    heard = subprocess.check_output(["bash", "-c", advice], cwd=chapter, text=True)
+    assert heard.startswith("3-7-0000.flac\t")
 
     other = run_sh("librispeech", *flags, "--model", "zipformer", cwd=tmp_path)
     assert other.returncode == 2 and "began with --model ds2" in other.stderr

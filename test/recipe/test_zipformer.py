@@ -4,11 +4,13 @@ import pytest
 
 from icefall_stability.err import InputError
 from icefall_stability.recipe.decode import decode
+from icefall_stability.recipe.export import export
+from icefall_stability.recipe.exported import load_exported
 from icefall_stability.recipe.train import train
 from icefall_stability.recipe.zipformer import Zipformer
 from icefall_stability.testing import Fault, NanWeight
 
-from .helpers import Interrupt, load, log_of, same_weights
+from .helpers import Interrupt, assert_onnx_agrees, load, log_of, same_weights
 
 pytestmark = pytest.mark.zipformer
 pytest.importorskip("zipformer")
@@ -29,12 +31,20 @@ class CalmWhiteners(Fault):
         return batch, calming
 
 
-def test_learns_and_takes_the_ladder_on_divergence(work_dir, tmp_path):
+def test_learns_past_divergence_then_exports_and_fine_tunes(work_dir, tmp_path):
     faults = [NanWeight(step=3), NanWeight(step=9)]
     train(work_dir, tmp_path, faults=faults, **RUN, num_epochs=12, warmup_steps=20)
     accident, again = re.findall(r"base_lr (\S+ -> \S+),", log_of(tmp_path))
     assert (accident, again) == ("0.045 -> 0.045", "0.045 -> 0.04")
     assert decode(work_dir, tmp_path)["test-tones"] < 25
+
+    model, tuned = tmp_path / "model.pt", tmp_path / "tuned"
+    export(work_dir, model, tmp_path)
+    export(work_dir, tmp_path / "model.onnx", tmp_path, onnx=True)
+    assert_onnx_agrees(tmp_path / "model.onnx", load_exported(model).model)
+    train(work_dir, tuned, finetune_ckpt=model, max_duration=4.0, num_epochs=1)
+    assert load(tuned / "epoch-1.pt")["base_lr"] == 0.0045
+    assert decode(work_dir, tuned)["test-tones"] < 25
 
 
 @pytest.mark.parametrize("scheduler", ["eden", "anneal"])
