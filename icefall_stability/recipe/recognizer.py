@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from .pieces import pieces
 from .settings import Settings
 from .tokens import BLANK
 from .transducer import Transducer
 
-# All in frames of 10 ms.
 _SHORTEST = 10
-"""Zipformer's front end cannot take less."""
-_LONGEST = 2000
-_PAUSE = 30
+"""Frames. Zipformer's front end cannot take less."""
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,3 @@ class Recognizer:
             return self.model.greedy_search(inputs, lengths)[0]
         path = self.model(inputs, lengths)[0][0].argmax(-1)
         return [token for token in path.unique_consecutive().tolist() if token != BLANK]
-
-
-def pieces(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The same frames, cut at pauses. Where the blocks end makes no difference."""
-    rest = np.zeros((0, 80), np.float32)
-    for block in blocks:
-        rest = np.concatenate([rest, block])
-        while len(rest) > _LONGEST:
-            end = _quietest(rest[:_LONGEST])
-            yield rest[:end]
-            rest = rest[end:]
-    yield rest
-
-
-def _quietest(features: np.ndarray) -> int:
-    start = len(features) // 4
-    loudness = np.convolve(features[start:].mean(1), np.ones(_PAUSE), "valid")
-    return start + int(loudness.argmin()) + _PAUSE // 2

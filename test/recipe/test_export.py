@@ -16,6 +16,7 @@ from icefall_stability.recipe.corpus import Corpus
 from icefall_stability.recipe.decode import decode
 from icefall_stability.recipe.export import export
 from icefall_stability.recipe.exported import load_exported
+from icefall_stability.recipe.pieces import pieces
 from icefall_stability.recipe.scoring import write_results
 
 from .helpers import assert_onnx_agrees, load, tones
@@ -118,3 +119,15 @@ def test_result_files_are_in_icefalls_formats(tmp_path):
         "PER-WORD STATS: word  corr tot_errs count_in_ref count_in_hyp\n"
         "UP   1 2 2 2\nON   0 1 1 0\nNO   0 1 0 1\nGO   1 0 1 1\n",
     ]
+
+
+def test_pieces_lose_only_pauses_and_ignore_where_blocks_end():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(5, 600, 60)
+    is_speech = np.repeat(np.arange(60) % 2, lengths)
+    frames = rng.normal(-10, 0.5, (len(is_speech), 80))
+    frames[:, 20:40] += 6 * is_speech[:, None]  # as in noise, where speech stands out in one band
+    whole, in_blocks = (list(pieces(np.array_split(frames, count))) for count in (1, 37))
+    assert list(map(len, whole)) == list(map(len, in_blocks)) and max(map(len, whole)) <= 3600
+    is_kept = np.isin(frames[:, 0], np.concatenate(whole)[:, 0])
+    assert is_kept[is_speech == 1].all() and is_kept[is_speech == 0].mean() < 0.25
