@@ -30,6 +30,7 @@ from lhotse.testing.dummies import dummy_cut
 
 from icefall_stability import StableBucketingSampler, average_checkpoints, read_quarantine
 from icefall_stability.cli import main
+from icefall_stability.sampling.state import SamplerState
 from icefall_stability.testing import NanWeight
 
 from .guard.rig import Eden, Rig
@@ -129,7 +130,7 @@ def test_a_sampler_state_leaves_the_very_same_batches(corpus, name):
     for rank, left in enumerate(stored["left"]):
         resumed = SAMPLERS[stored["kind"]](cuts, world_size=len(stored["left"]), rank=rank)
         resumed.load_state_dict(stored["state"])
-        assert resumed.state_dict() == stored["state"]
+        assert SamplerState.from_dict(resumed.state_dict()).to_dict() == stored["state"]
         assert [ids(batch) for batch in resumed] == left
 
 

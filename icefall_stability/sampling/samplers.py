@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from lhotse.dataset.sampling.base import TimeConstraint
+from lhotse.dataset.sampling.base import CutSampler, SamplingDiagnostics, TimeConstraint
 
 from ..err import InputError
 from .base import PlannedSampler, require_positive
 from .plan import Limits
 from .plan_batch_shuffle import METHODS, plan_batch_shuffle
 from .plan_buckets import plan_buckets
+from .state import POSITION_KEY
 
 _SPOOL_BYTES = 8 * 2**30
 
@@ -112,6 +113,30 @@ class StableBucketingSampler(PlannedSampler):
             spool_bytes=spool_bytes,
             consistent_ids=consistent_ids,
         )
+        self._lhotse_settings = {
+            "max_duration": limits.max_duration,
+            "max_cuts": limits.max_cuts,
+            "quadratic_duration": limits.quadratic_duration,
+            "buffer_size": buffer_size + (shuffle_buffer_size or 0),
+            "consistent_ids": consistent_ids,
+            "num_cuts_for_bins_estimate": num_cuts_for_bins_estimate or 10000,  # lhotse's default
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last consumed batch, as plain data, alike on every rank.
+
+        It is laid out so that ``DynamicBucketingSampler`` loads it too. That sampler makes other
+        batches, so it starts the epoch again.
+        """
+        position = super().state_dict()
+        # lhotse refuses unknown keys everywhere but among the diagnostics.
+        epoch_start = SamplingDiagnostics(position["epoch"]).state_dict()
+        return {
+            **CutSampler.state_dict(self),
+            **self._lhotse_settings,
+            "rank": 0,
+            "diagnostics": {**epoch_start, POSITION_KEY: position},
+        }
 
 
 class BatchShuffleSampler(PlannedSampler):

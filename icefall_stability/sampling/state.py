@@ -15,6 +15,8 @@ import numpy as np
 from ..err import InputError, check_version
 
 VERSION = 1
+POSITION_KEY = "icefall_stability"
+"""Where our state stands among the diagnostics of a state in lhotse's layout."""
 # The stored name of each field, in the fields' order. These never change.
 _KEYS = "epoch", "batches", "cuts", "finished", "offset", "corpus", "plan", "step", "before", "done"
 
@@ -56,8 +58,10 @@ class SamplerState:
         if not isinstance(state, Mapping):
             raise InputError(f"Expected a sampler's state_dict(), got {type(state).__name__}.")
         try:
-            if "diagnostics" in state and "samplers" not in state:
-                return cls._from_lhotse(state)
+            if "diagnostics" in state and not {"samplers", "version"} & set(state):
+                if POSITION_KEY not in state["diagnostics"]:
+                    return cls._from_lhotse(state)
+                state = state["diagnostics"][POSITION_KEY]
             check_version(state["version"], VERSION, "The sampler's state")
             return cls(*(copy.deepcopy(state[key]) for key in _KEYS))
         except (KeyError, TypeError) as error:

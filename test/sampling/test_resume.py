@@ -272,6 +272,19 @@ def test_lhotses_state_loads_approximately(cuts, make, caplog):
     assert "approximate" in caplog.text
 
 
+@pytest.mark.parametrize("steps", [0, 5, 999])
+def test_lhotses_sampler_loads_our_state_and_starts_that_epoch(cuts, steps):
+    settings = {"max_duration": 100, "num_buckets": 3, "shuffle": True, "drop_last": True}
+    settings.update(seed=4, world_size=2, buffer_size=500, quadratic_duration=30)
+    ours = StableBucketingSampler(cuts, rank=0, **settings)
+    ours.set_epoch(4)
+    list(islice(ours, steps))
+    theirs, fresh = (DynamicBucketingSampler(cuts, rank=1, **settings) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    fresh.set_epoch(4)
+    assert ids(theirs) == ids(fresh) != []
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_switching_streaming_resumes_approximately(cuts, build, streaming, caplog):
     sampler = build(cuts, streaming=streaming, buffer_size=120)
