@@ -14,14 +14,11 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
-from icefall_stability.patch.neighbours import (
-    guard_parameters,
-    imported_names,
-    links_to,
-    neighbours,
-)
+from icefall_stability.patch.links import links_to
+from icefall_stability.patch.neighbours import guard_parameters, imported_names, neighbours
 from icefall_stability.patch.source import LEVELS, Patched, patch_source
 from icefall_stability.patch.syntax import Refusal
 
@@ -71,7 +68,7 @@ def survey(root: Path) -> list[Row]:
         group = group_of(code)
         if not group:
             continue
-        start, homes = time.process_time(), [path.resolve(), *links_to(path.resolve(), path)]
+        start, homes = time.process_time(), [path.resolve(), *links_to(path.resolve())]
         try:
             others = {p: edited.get(p, other) for p, other in neighbours(homes).items()}
             exported = imported_names(homes, others)
@@ -105,6 +102,23 @@ def lint(code: str) -> Counter[str]:
     return Counter(re.sub(r"^\S+ |from line \d+", "", line) for line in found.stdout.splitlines())
 
 
+def breaks_style(row: Row, tool: str) -> bool:
+    """Whether black or isort, as icefall sets them up, would change the edit and not the script."""
+
+    def formatted(code: str) -> str:
+        module = import_module(tool)
+        if tool == "black":
+            return module.format_str(code, mode=module.Mode())
+        return module.code(code, profile="black", known_first_party=["icefall"], src_paths=["egs"])
+
+    return formatted(row.before) == row.before and formatted(row.after.code) != row.after.code
+
+
+def has_new_lint(row: Row) -> bool:
+    styles = (breaks_style(row, tool) for tool in ("black", "isort"))
+    return bool(lint(row.after.code) - lint(row.before)) or any(styles)
+
+
 def changed_lines(row: Row) -> int:
     diff = difflib.unified_diff(row.before.splitlines(), row.after.code.splitlines(), n=0)
     return sum(line[0] in "+-" for line in list(diff)[2:])
@@ -129,7 +143,7 @@ def main() -> None:
             sum(row.has("helpers") for row in edited),
             sum(row.has("guard") for row in edited),
             sum(row.has("guard", "validation") for row in edited),
-            sum(bool(lint(row.after.code) - lint(row.before)) for row in edited),
+            sum(map(has_new_lint, edited)),
             f"{statistics.median([changed_lines(row) for row in edited] or [0]):.0f} lines",
         ]
         print(f"| {group} | {' | '.join(map(str, cells))} |")

@@ -6,7 +6,6 @@ In ``stored/v1``, all written by 0.1.0:
   from step 62. ``guarded-next.json`` has that run's next four batches and its weights after them.
 - ``samplers.json`` has sampler states, each with the batches that every rank had still to see.
 - ``work/`` is the recipe's work dir, stopped in its second epoch, without the features.
-- ``patched/`` has a toy recipe as ``patch`` left it, at all levels and at ``helpers`` alone.
 
 In ``stored/v2``, where the guard's state, the ledger and the quarantine are at version 2:
 
@@ -14,6 +13,7 @@ In ``stored/v2``, where the guard's state, the ledger and the quarantine are at 
   cut, two cuts listed by the user, and two rollbacks to step 50, which ``epoch-3.pt`` precedes.
   ``preempted-next.json`` has that run's next four batches and its weights after them.
 - ``died-twice.txt`` is its record of deaths, after two further starts were killed in step 72.
+- ``patched/`` has the toy recipe as ``patch`` left it, with no ``guard.finish()``.
 """
 
 import json
@@ -135,9 +135,8 @@ def test_a_sampler_state_leaves_the_very_same_batches(corpus, name):
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="the toy recipe needs torch 2.3")
-@pytest.mark.parametrize("levels", ["all", "helpers"])
-def test_a_patched_script_trains_and_resumes(corpus, tmp_path, monkeypatch, levels):
-    for stored in (V1 / "patched" / levels).iterdir():
+def test_a_patched_script_trains_and_resumes(corpus, tmp_path, monkeypatch):
+    for stored in (V2 / "patched").iterdir():
         shutil.copy(stored, tmp_path / stored.stem)
     monkeypatch.syspath_prepend(tmp_path)
     script = runpy.run_path(str(tmp_path / "train.py"))
@@ -150,9 +149,9 @@ def test_a_patched_script_trains_and_resumes(corpus, tmp_path, monkeypatch, leve
 
     whole = train()
     assert whole["valid_loss"] < load(tmp_path / "exp" / "checkpoint-2.pt")["valid_loss"]
-    assert ("stability" in whole) == (levels == "all")
-    if levels == "all":
-        assert train("--start-batch", 5)["batch_idx_train"] == whole["batch_idx_train"]
+    status = json.loads((tmp_path / "exp" / "stability" / "status.json").read_text())
+    assert "stability" in whole and status["state"] == "finished"
+    assert train("--start-batch", 5)["batch_idx_train"] == whole["batch_idx_train"]
 
 
 def test_a_work_dir_trains_on_and_decodes(tmp_path):

@@ -8,6 +8,7 @@ Levels:
   guard    the guard around the step and validation, with its state in the checkpoints
 
 A level that does not fit a script is left out, and the edit left to do is printed.
+A symlink is replaced by a patched copy, unless its target is named too.
 A second run changes nothing. Exits with 1 if a script could not be edited at all.
 """
 
@@ -18,6 +19,7 @@ import sys
 from pathlib import Path
 
 from ..err import InputError
+from ..patch.links import file_to_edit, location
 from ..patch.neighbours import in_import_order
 from ..patch.report import patch_file, untouched_note
 from ..patch.source import LEVELS
@@ -42,16 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    files: dict[Path, Path] = {}
-    for given in args.scripts:
-        for path in _scripts(given):
-            files.setdefault(path.resolve(), path)
+    named = {location(path): path for given in args.scripts for path in _scripts(given)}
+    files = {file: path for file, path in named.items() if file_to_edit(file, named) == file}
     # With --diff, standard output is the diff alone, so that it can be piped.
     out = sys.stderr if args.diff else sys.stdout
     edited, failed = dict.fromkeys(files, ""), False
     for path in in_import_order(files.values()):
         report = patch_file(path, args.levels, write=not args.diff, together_with=edited)
-        edited[path.resolve()] = report.code
+        edited[location(path)] = report.code
         print(report, file=sys.stderr if report.failed else out, flush=True)
         _print_bytes(report.diff)
         failed |= report.failed

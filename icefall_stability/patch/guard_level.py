@@ -131,17 +131,16 @@ def _replace_step(script: Script, step: TrainingStep, guard: str, keep_context: 
     update = unused_name("update", function)
     new = [_definition(script, step, loss_fn, keep_context), *_before_step(script, step, update)]
 
-    backward, *rest = sorted(step.taken_over, key=lambda node: not calls(node, "backward"))
+    backward = next(node for node in step.taken_over if calls(node, "backward"))
     old = script.cst_of(backward)
-    above = [line for line in old.leading_lines if line.comment]
     arguments = [forward.batch, loss_fn, *([f"update={update}"] if gate else [])]
     call = statement(f"{result} = {guard}.step({', '.join(arguments)})")
     if step.wrapper:
         call = old.with_changes(body=old.body.with_changes(body=[call]))
-        comments = script.comments([*step.wrapper.body, *rest])
-    else:
-        comments = script.comments([backward, *rest])[len(above) :]
-    new.append(call.with_changes(leading_lines=[BLANK, *comments]))
+    # icefall's note on the loss's reduction still holds. Other comments go with their code.
+    above = [line for line in old.leading_lines if line.comment]
+    holds_still = any("reduction" in line.comment.value for line in above)
+    new.append(call.with_changes(leading_lines=[BLANK, *(above if holds_still else [])]))
 
     if forward.info:
         new += _read_info(step, result)
@@ -153,8 +152,6 @@ def _replace_step(script: Script, step: TrainingStep, guard: str, keep_context: 
     for node in (*forward.moved, *step.taken_over, *step.hoisted):
         script.replace(node)
     script.replace(forward.anchor, *new)
-    if above:
-        script.replace(backward, *old.leading_lines)
     if gate:
         _replace_gate(script, gate, [*step.taken_over, *step.hoisted], update)
     for node in step.discards:
@@ -165,8 +162,6 @@ def _definition(script: Script, step: TrainingStep, name: str, keep_context: boo
     forward = step.forward
     old = script.cst_of(forward.anchor)
     above = list(old.leading_lines) if blank_lines(old) else [BLANK, *old.leading_lines]
-    if not keep_context and old.body.header.comment:
-        above.append(cst.EmptyLine(comment=old.body.header.comment))
     arguments = [forward.model, forward.batch]
     if step.counts_late:
         arguments.append("params=type(params)(params)")
@@ -198,20 +193,17 @@ def _replace_gate(script: Script, gate: Gate, gone: list[ast.stmt], update: str)
     """Keep what else the script does at an update, and at a batch without one."""
     old = script.cst_of(gate.statement)
     kept = [script.cst_of(node) for node in gate.body if node not in gone]
-    placed = {line.comment for line in script.comments([*gate.body, *gate.statement.orelse])}
-    comments = [line for line in script.comments([gate.statement]) if line.comment not in placed]
-    above = [*blank_lines(old), *comments]
     if kept:
         kept[0] = kept[0].with_changes(
             leading_lines=kept[0].leading_lines[len(blank_lines(kept[0])) :]
         )
-        new = statement(f"if {update}: ...", above)
+        new = statement(f"if {update}: ...", blank_lines(old))
         new = new.with_changes(body=cst.IndentedBlock(kept), orelse=old.orelse)
     elif old.orelse:
         body = cst.IndentedBlock([script.cst_of(node) for node in gate.statement.orelse])
-        new = statement(f"if not {update}: ...", above).with_changes(body=body)
+        new = statement(f"if not {update}: ...", blank_lines(old)).with_changes(body=body)
     else:
-        script.replace(gate.statement, *(above if comments else []))
+        script.replace(gate.statement)
         return
     script.replace(gate.statement, new)
 

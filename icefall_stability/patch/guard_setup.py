@@ -217,7 +217,7 @@ class GuardSetup:
         never_read = "|".join(unused - names(*settings, context=ast.Load))
         for node in settings:
             if unused == changed(*settings):
-                script.replace(node, *script.comments([node]))
+                script.replace(node)
             elif never_read:
                 for old in find(node, ast.Assign):
                     code = ast.get_source_segment(script.code, old) or text(old)

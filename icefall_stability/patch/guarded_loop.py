@@ -1,5 +1,4 @@
-"""What a script needs around ``guard.step``. Each edit is made only where it is missing, so that a
-script that an earlier release patched gains what is new."""
+"""What a script needs around ``guard.step``. Each edit is made only where it is missing."""
 
 from __future__ import annotations
 
@@ -181,17 +180,12 @@ def _decorated(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
 
 
 def _finish(edit: LevelEdit, found: GuardedLoop) -> None:
-    """``guard.batches`` gives the verdict only if the last epoch runs it to its end."""
     script, guard = edit.script, found.guard
-    exits = [
-        s
-        for s in find(found.loop, ast.Break)
-        if script.enclosing(s, ast.For, ast.While) is found.loop
-    ]
-    if (_takes_batches(found) and not exits) or f"{guard}.finish()" in text(found.setup):
+    if any(receiver(call) == guard for call in calls(script.tree, "finish")):
         return
     sites = calls(found.setup, found.function.name)
     if found.function is not found.setup and len(sites) != 1:
+        edit.note(f"Left to do: call {guard}.finish() after the last epoch.")
         return
     epochs = epoch_loop(script, sites[0] if sites else found.loop)
     code = f"if {guard}:\n    {guard}.finish()" if found.optional else f"{guard}.finish()"

@@ -180,23 +180,19 @@ def _replace(script: Script, function: ast.FunctionDef, block: _GradScaleBlock) 
     if block.saves:
         arguments.append(f"save_bad_model={block.saves[0].partition('(')[0]}")
     new, above = [], blank_lines(script.cst_of(first))
-    comments = script.comments(block.statements)
     if block.on_first_warning:
         name = unused_name("on_first_warning", function)
         body = cst.IndentedBlock([script.cst_of(s) for s in block.on_first_warning])
-        moved = [line.comment for line in script.comments(block.on_first_warning)]
-        comments = [line for line in comments if line.comment not in moved]
         new.append(statement(f"def {name}(): ...", [BLANK]).with_changes(body=body))
         arguments.append(f"on_first_warning={name}")
         above = [BLANK]
     keep = f"{block.scale} = " if _read_later(script, function, block) else ""
     code = call_code(f"{keep}check_grad_scale", arguments, first.col_offset)
-    script.replace(first, *new, statement(code, [*above, *comments]))
+    script.replace(first, *new, statement(code, above))
     for node in rest:
         script.replace(node)
     for use in uses(function, block.flag, block.statements):
-        if not script.comments([script.parent(use)]):
-            script.replace(script.parent(use))
+        script.replace(script.parent(use))
 
 
 def _read_later(script: Script, function: ast.FunctionDef, block: _GradScaleBlock) -> bool:

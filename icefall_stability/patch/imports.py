@@ -1,4 +1,4 @@
-"""Bring a script's imports in line with an edit."""
+"""Bring a script's imports in line with an edit, in the order and layout of isort."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import ast
 from collections.abc import Collection
 from typing import Any
 
-import libcst as cst
-
 from .script import Script
-from .syntax import WIDTH, Refusal, statement
+from .syntax import WIDTH, Refusal, blank_lines, statement, text
 
 PACKAGE = "icefall_stability"
 ERROR_HELPER = "raise_grad_scale_is_too_small_error"
@@ -22,7 +20,7 @@ def package_names(script: Script) -> set[str]:
     """The names that the script takes from this package, in either form of import."""
     found = set()
     for node in script.nodes:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == PACKAGE:
+        if isinstance(node, ast.ImportFrom) and _module(node).split(".")[0] == PACKAGE:
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == PACKAGE:
             found.add(node.attr)
@@ -37,36 +35,24 @@ def update_imports(before: Script, after: Script, exported: Collection[str]) -> 
     """
     old, new = _mentions(before), _mentions(after)
     needed = {name for name in _PUBLIC_NAMES if new.count(name) > old.count(name)}
-    imports = [node for node in _header(after) if isinstance(node, ast.ImportFrom)]
-    ours = [node for node in imports if (node.module or "").split(".")[0] == PACKAGE]
-    needed -= {alias.name for node in ours for alias in node.names if not alias.asname}
     stale = set(old) - set(new) - set(exported)
-    header = _header(after)
-    for node in header:
-        if isinstance(node, ast.ImportFrom) and node.module == "icefall.err":
-            # The drop-in takes over from icefall's helper, also where only an argument is new.
-            bound = {alias.asname or alias.name for alias in node.names}
-            if ERROR_HELPER in bound - stale and _passes_params(after):
-                needed.add(ERROR_HELPER)
-                stale.add(ERROR_HELPER)
-    clash = needed & (_bound(after) - package_names(after) - stale)
-    if clash:
+    if ERROR_HELPER in new and _passes_params(after):
+        needed.add(ERROR_HELPER)  # the drop-in takes over from icefall's helper
+    imports = [node for node in _header(after) if isinstance(node, ast.ImportFrom)]
+    for node in imports:
+        if _module(node).split(".")[0] == PACKAGE:
+            needed -= {text(alias) for alias in node.names}
+        elif ERROR_HELPER in needed and ERROR_HELPER in map(text, node.names):
+            stale.add(ERROR_HELPER)
+    if clash := needed & (_bound(after) - package_names(after) - stale):
         raise Refusal(f"the script has a `{min(clash)}` of its own")
 
-    for node in header:
-        if isinstance(node, ast.ImportFrom) and node.module != PACKAGE:
+    for node in imports:
+        if node.module != PACKAGE:
             _prune(after, node, stale)
-    line = next((s for s in header if getattr(s, "module", "") == PACKAGE), None)
-    indent = after.module.default_indent
-    if needed and line and not any(alias.asname or alias.name == "*" for alias in line.names):
-        after.rewrite(line, _import_code(needed | {alias.name for alias in line.names}, indent))
-    elif needed:
-        if not header:
-            raise Refusal("it has no imports at its top to add ours to")
-        body = after.tree.body
-        after.insert_before(
-            body[body.index(header[-1]) + 1], statement(_import_code(needed, indent))
-        )
+    after = after.edited()
+    if needed:
+        _add(after, needed)
     return after.edited()
 
 
@@ -79,6 +65,12 @@ def _header(script: Script) -> list[Any]:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             found.append(node)
     return found
+
+
+def _module(node: Any) -> str:
+    if isinstance(node, ast.Import):
+        return node.names[0].name
+    return "." * node.level + (node.module or "")
 
 
 def _mentions(script: Script) -> list[str]:
@@ -106,30 +98,65 @@ def _bound(script: Script) -> set[str]:
     return found
 
 
-def _import_code(wanted: Collection[str], indent: str) -> str:
-    line = f"from {PACKAGE} import {', '.join(sorted(wanted))}"
+def _add(script: Script, names: set[str]) -> None:
+    header = _header(script)
+    if not header:
+        raise Refusal("it has no imports at its top to add ours to")
+    for node in header:
+        if getattr(node, "module", "") == PACKAGE and text(node.names[0]) != "*":
+            _set_names(script, node, sorted(names | {text(alias) for alias in node.names}))
+            return
+    new = statement(_import_code(script, PACKAGE, sorted(names)))
+    modules = [_module(node).split(".")[0] for node in header]
+    # The third-party imports begin no later than the first of these.
+    start = next((i for i, name in enumerate(modules) if name in ("k2", "lhotse", "torch")), None)
+    following = None if start is None else next(filter(_sorts_after_ours, header[start:]), None)
+    if following is None:
+        script.replace(header[-1], script.cst_of(header[-1]), new)
+    elif following is header[start or 0]:  # ours opens the section, below its blank line
+        line = script.cst_of(following)
+        blank = blank_lines(line)
+        line = line.with_changes(leading_lines=line.leading_lines[len(blank) :])
+        script.replace(following, *blank, new, line)
+    else:
+        script.insert_before(following, new)
+
+
+def _sorts_after_ours(node: Any) -> bool:
+    """isort puts plain imports first, and icefall's own in a later section."""
+    module = _module(node).lower()
+    later_section = module.split(".")[0] in ("icefall", "")
+    return later_section or (isinstance(node, ast.ImportFrom) and module > PACKAGE)
+
+
+def _import_code(script: Script, module: str, names: list[str]) -> str:
+    line = f"from {module} import {', '.join(names)}"
     if len(line) <= WIDTH:
         return line
-    return f"from {PACKAGE} import (\n" + "".join(f"{indent}{n},\n" for n in sorted(wanted)) + ")"
+    indent = script.module.default_indent
+    return f"from {module} import (\n" + "".join(f"{indent}{name},\n" for name in names) + ")"
+
+
+def _set_names(script: Script, node: ast.ImportFrom, names: list[str]) -> None:
+    code = _import_code(script, _module(node), names)
+    above = script.cst_of(node).leading_lines
+    within = script.comments([node])[sum(bool(line.comment) for line in above) :]
+    first, newline, rest = code.partition("\n")
+    remarks = "".join(f"  {line.comment.value}" for line in within if line.comment)
+    script.replace(node, statement(first + remarks + newline + rest, above))
 
 
 def _prune(script: Script, node: ast.ImportFrom, stale: Collection[str]) -> None:
-    kept = [i for i, alias in enumerate(node.names) if (alias.asname or alias.name) not in stale]
+    kept = [text(alias) for alias in node.names if (alias.asname or alias.name) not in stale]
     if len(kept) == len(node.names):
         return
-    if not kept:
-        body = script.tree.body
-        script.replace(node)
-        above = script.cst_of(node).leading_lines
-        following = body[body.index(node) + 1]
-        if above and isinstance(following, (ast.Import, ast.ImportFrom)):
-            line = script.cst_of(following)
-            script.replace(following, line.with_changes(leading_lines=line.leading_lines or above))
+    if kept:
+        _set_names(script, node, kept)
         return
-
-    def change(line: cst.ImportFrom) -> cst.ImportFrom:
-        aliases: Any = line.names
-        left = [aliases[i] for i in kept]
-        return line.with_changes(names=[*left[:-1], left[-1].with_changes(comma=aliases[-1].comma)])
-
-    script.edit(node, change)
+    body = script.tree.body
+    script.replace(node)
+    above = script.cst_of(node).leading_lines
+    following = body[body.index(node) + 1]
+    if above and isinstance(following, (ast.Import, ast.ImportFrom)):
+        line = script.cst_of(following)
+        script.replace(following, line.with_changes(leading_lines=line.leading_lines or above))

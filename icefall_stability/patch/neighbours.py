@@ -1,38 +1,18 @@
-"""Who else uses a script: the symlinks to it, and the scripts that import from it."""
+"""The scripts beside a script, and what they import from it."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import os
 import re
 import warnings
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 
 from .imports import PACKAGE
-from .syntax import parameters
-
-
-def links_to(real: Path, given: Path) -> list[Path]:
-    """The symlinks to a file in the recipes around it."""
-    given = given.parent.resolve() / given.name
-    found = {given} if given.is_symlink() else set()
-    for path in (real, given):
-        egs = next((up for up in path.parents if up.name == "egs"), None)
-        root, pattern = (egs, "*/*/*/*.py") if egs else (path.parent.parent, "*/*.py")
-        found.update(link for link, target in _symlinks(root, pattern) if target == real)
-    return sorted(found)
-
-
-@lru_cache(maxsize=None)
-def _symlinks(root: Path, pattern: str) -> list[tuple[Path, Path]]:
-    try:
-        links = [path for path in root.glob(pattern) if path.is_symlink()]
-    except OSError:
-        return []
-    return [(link, Path(os.path.realpath(link))) for link in links]
+from .limits import check_limits
+from .script_file import read_script
+from .syntax import Refusal, parameters
 
 
 def neighbours(homes: list[Path]) -> dict[Path, str]:
@@ -43,8 +23,9 @@ def neighbours(homes: list[Path]) -> dict[Path, str]:
 def _texts(paths: Iterable[Path]) -> dict[Path, str]:
     found = {}
     for path in sorted(paths):
-        with contextlib.suppress(OSError):
-            found[path] = path.read_text(encoding="utf-8-sig", errors="replace")
+        with contextlib.suppress(OSError, Refusal):
+            if path.is_file():
+                found[path] = read_script(path).decode("utf-8-sig", errors="replace")
     return found
 
 
@@ -79,6 +60,14 @@ def guard_parameters(others: dict[Path, str]) -> dict[str, str]:
     }
 
 
+def local_imports(script: Path, code: str) -> list[str]:
+    """The files beside a script that it imports."""
+    nodes = _nodes(code)
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
+    return sorted(f"{name}.py" for name in modules if script.with_name(f"{name}.py").exists())
+
+
 def training_scripts(folder: Path) -> list[Path]:
     """The scripts in a folder that run a backward pass on batches, and were never patched."""
     return [
@@ -93,8 +82,9 @@ def _nodes(code: str) -> list[ast.AST]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            check_limits(code)
             return list(ast.walk(ast.parse(code)))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError, Refusal):
         return []
 
 

@@ -154,8 +154,7 @@ def _fold_finite_test(edit: LevelEdit, backward: ast.Call) -> None:
             continue
         failed = negation(branch.test) if on_true else spelled(branch.test)
         spoil = statement(f'{losses[0]} = {losses[0]} * float("nan")  # the guard finds the cut')
-        dropped = script.comments([s for s in bad if s not in logs])
-        body = cst.IndentedBlock([*map(script.cst_of, logs), spoil], footer=dropped)
+        body = cst.IndentedBlock([*map(script.cst_of, logs), spoil])
         comments = [line for line in script.cst_of(branch).leading_lines if line.comment]
         kept = [script.cst_of(node) for node in good]
         if kept:

@@ -8,9 +8,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .neighbours import guard_parameters, imported_names, links_to, neighbours, training_scripts
+from .links import file_to_edit, is_in_a_linked_recipe, links_to, links_to_redirect, location
+from .neighbours import (
+    guard_parameters,
+    imported_names,
+    local_imports,
+    neighbours,
+    training_scripts,
+)
 from .sampler_level import NEW, OLD, SKIPS_BATCHES
-from .script_file import display_path, replace_script, unified_diff
+from .script_file import display_path, read_script, replace_script, unified_diff
 from .source import LEVELS, LevelResult, patch_source
 from .syntax import Refusal
 
@@ -44,32 +51,42 @@ def patch_file(
     """Edit a script in place, or only work out the diff.
 
     Args:
-      together_with: The real paths of all files in this command, which need no reminder; each with
+      together_with: The locations of all files in this command, which need no reminder; each with
         its edited code, if it has had its turn.
     """
-    report = Report(path)
+    report, file = Report(path), location(path)
     try:
-        real, data = path.resolve(), path.read_bytes()
-        links = links_to(real, path)
-        others = neighbours([real, *links])
-        others = {p: together_with.get(p.resolve()) or code for p, code in others.items()}
-        exported = imported_names([real, *links], others)
+        data = read_script(file)
+        links = [] if file.is_symlink() else links_to(file)
+        others = {
+            other: together_with.get(file_to_edit(other, together_with)) or code
+            for other, code in neighbours([file, *links]).items()
+        }
+        exported = imported_names([file, *links], others)
         patched = patch_source(data, levels, exported, guard_parameters(others))
         changed = patched.data != data
+        link_notes = _link_notes(path, links, patched.code) if changed else []
         if changed and write:
-            replace_script(real, data, patched.data)
+            replace_script(file, data, patched.data)
         elif changed:
-            report.diff = unified_diff(real, data, patched.data)
+            report.diff = unified_diff(file, data, patched.data)
     except (Refusal, OSError) as error:
         report.status = f"not edited: {error}"
+        return report
+    except (RecursionError, MemoryError):  # Python's parser raises either
+        report.status = "not edited: it chains too many operators or branches; split the longest"
         return report
 
     report.levels, report.code = patched.levels, patched.code
     outcomes = patched.levels.values()
     if changed:
         report.status, report.failed = "edited" if write else "would be edited", False
-        others = {p: code for p, code in others.items() if p.resolve() not in together_with}
-        report.notes = _link_notes(path, real, links) + _sampler_notes(report, patched.code, others)
+        others = {
+            other: code
+            for other, code in others.items()
+            if file_to_edit(other, together_with) not in together_with
+        }
+        report.notes = link_notes + _sampler_notes(report, patched.code, others)
     elif any(outcome.present for outcome in outcomes):
         report.status, report.failed = "already patched", False
     elif not any(outcome.left_out or outcome.notes for outcome in outcomes):
@@ -82,8 +99,8 @@ def patch_file(
 
 
 def untouched_note(folder: Path, patched: Collection[Path]) -> str:
-    """Name the training scripts of a folder that are not among these real paths; or empty."""
-    rest = [path for path in training_scripts(folder) if path.resolve() not in patched]
+    """Name the training scripts of a folder that are not among these locations; or empty."""
+    rest = [path for path in training_scripts(folder) if file_to_edit(path, patched) not in patched]
     if not rest:
         return ""
     return (
@@ -92,17 +109,26 @@ def untouched_note(folder: Path, patched: Collection[Path]) -> str:
     )
 
 
-def _link_notes(given: Path, real: Path, links: list[Path]) -> list[str]:
-    rest = [link for link in links if link != given.parent.resolve() / given.name]
-    said = (
-        [f"This is a symlink: the edit goes to {display_path(real)}."] if given.is_symlink() else []
-    )
-    if rest:
-        count = f"{len(rest)} other recipe" + ("s share" if len(rest) > 1 else " shares")
-        said.append(f"{count} that file through a symlink: {_first_folders(rest)}.")
-    if given.is_symlink():
-        said.append("To change one recipe only, first replace its symlink with a copy.")
-    return [" ".join(said)] if said else []
+def _link_notes(path: Path, links: list[Path], code: str) -> list[str]:
+    """What the edit means for other recipes. Raises Refusal if it cannot be kept to this one."""
+    real = path.resolve()
+    name_it = f"name {display_path(real)}"
+    if is_in_a_linked_recipe(path):
+        raise Refusal(f"its folder is a symlink to another recipe; {name_it}, or copy the folder")
+    if not path.is_symlink():
+        return (
+            [f"Through symlinks, the edit also reaches {_first_folders(links)}."] if links else []
+        )
+    notes = [f"A patched copy replaces this symlink. To edit the shared file instead, {name_it}."]
+    if redirected := list(links_to_redirect(location(path))):
+        notes.append(f"The links to it in {_first_folders(redirected)} go to its former target.")
+    # Python runs a symlinked script in the folder of its target, and a copy in its own.
+    for name in local_imports(real, code) if "__main__" in code else ():
+        if not path.with_name(name).exists():
+            raise Refusal(f"a copy of it would not find {name}; link that file here, or {name_it}")
+        if path.with_name(name).resolve() != real.with_name(name).resolve():
+            notes.append(f"The copy imports the {name} beside it, and no longer its target's.")
+    return notes
 
 
 def _sampler_notes(report: Report, code: str, others: dict[Path, str]) -> list[str]:

@@ -58,14 +58,11 @@ def protect_divisions(script: Script, function: ast.FunctionDef, *also: str) -> 
     for node in find(function, ast.Assign):
         whole = isinstance(node.value, ast.Subscript) and text(node.value.value) in totals
         if whole and "loss" in assigned(node):
-            script.rewrite(node, f'{assigned(node)} = {_got(node.value)} or float("inf")')
+            # Indexing would add the key, and icefall cannot print a loss without frames.
+            loss = f"{spelled(node.value.value)}.get({spelled(node.value.slice)})"
+            script.rewrite(node, f'{assigned(node)} = {loss} or float("inf")')
             changed = True
     return changed
-
-
-def _got(entry: Any) -> str:
-    """Indexing would add the key, and icefall cannot print a tracker with a loss and no frames."""
-    return f"{spelled(entry.value)}.get({spelled(entry.slice)})"
 
 
 def _protector(script: Script, division: ast.BinOp) -> Any:
@@ -76,8 +73,6 @@ def _protector(script: Script, division: ast.BinOp) -> Any:
     def protect(old: cst.BinaryOperation) -> cst.BaseExpression:
         count = script.module.code_for_node(old.right)
         mark = "'" if in_string and '"' not in count else '"'
-        if alone and "loss" in text(getattr(division.left, "slice", ast.Constant(0))):
-            return cst.parse_expression(f'({_got(division.left)} or float("inf")) / ({count} or 1)')
         tail = f" if {count} else float({mark}inf{mark})"
         if not alone:
             code = f"(_{tail})"

@@ -13,6 +13,7 @@ import libcst as cst
 from . import guard_level, helpers_level, sampler_level
 from .imports import update_imports
 from .level_edit import LevelEdit
+from .limits import check_limits
 from .script import Script
 from .syntax import OutOfReach, Refusal
 
@@ -101,6 +102,7 @@ def undefined_names(code: str) -> set[str]:
 
 
 def _parse(source: str | bytes) -> Script:
+    check_limits(source)
     try:
         compile(source, "script", "exec", dont_inherit=True)
         module = cst.parse_module(source)

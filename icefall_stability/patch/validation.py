@@ -117,14 +117,11 @@ def _rewrite(script: Script, function: ast.FunctionDef, guard: str, optional: bo
 
     old, loss_fn = script.cst_of(loop), unused_name("loss_fn", function)
     above = [line for line in script.cst_of(forward.anchor).leading_lines if line.comment]
-    above += [cst.EmptyLine(comment=old.body.header.comment)] if old.body.header.comment else []
-    comments = script.comments([node for node in loop.body if node not in forward.statements])
-    comments += [line for line in old.body.footer if line.comment]
     tests = [*([guard] if optional else []), *map(negation, unguarded_if)]
     above = above if tests else [*old.leading_lines, *above]
     header = f"{loss_fn}({forward.model}, {forward.batch})"
     code = f"{total} = {guard}.validate({loader.id}, {loss_fn}) or {total}"
-    new = [loss_function(script, forward, header, True, above), statement(code, [BLANK, *comments])]
+    new = [loss_function(script, forward, header, True, above), statement(code, [BLANK])]
     if tests or script.block(loop)[0] is loop:  # as black would have it
         new[0] = new[0].with_changes(leading_lines=[BLANK, *above])
     if tests:  # the loop stays for the runs that need it

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -79,18 +80,60 @@ def test_a_file_stays_as_it_was_saved(recipe, patched, save):
         assert script.read_bytes() == save(patched)
 
 
-@pytest.mark.parametrize("through_link", [True, False])
-def test_a_shared_file_stays_shared_and_says_so(recipe, capsys, through_link):
-    real = recipe / "asr_datamodule.py"
-    links = [recipe.parents[2] / name / "ASR" / "x" / real.name for name in ("one", "two")]
-    for link in links:
+@pytest.fixture
+def links(recipe):
+    """Data modules of three other recipes: two link to the real one, the third to the first."""
+    links = [recipe.parents[2] / name / "ASR" / "x y" / "asr_datamodule.py" for name in "abc"]
+    for link, target in zip(links, [recipe, recipe, links[0].parent]):
         link.parent.mkdir(parents=True)
-        link.symlink_to(real)
-    assert patch(*([links[0], real] if through_link else [real])) == 0
+        link.symlink_to(os.path.relpath(target / link.name, link.parent))
+    return links
+
+
+def have_the_sampler(*paths):
+    return ["Stable" in path.read_text() for path in paths]
+
+
+@pytest.mark.parametrize("by_diff", [False, True])
+def test_a_symlink_becomes_a_copy_and_no_other_recipe_changes(
+    recipe, links, by_diff, capsysbinary, monkeypatch
+):
+    script = links[0].with_name("train.py")
+    script.write_text(TRAIN)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    monkeypatch.chdir("egs")
+    assert patch("a/ASR/x y", *["--diff"] * by_diff) == 0
+    if by_diff:
+        assert links[0].is_symlink()
+        subprocess.run(["git", "apply"], input=capsysbinary.readouterr().out, check=True)
+    assert have_the_sampler(*links, recipe / "asr_datamodule.py") == [True, False, False, False]
+    assert [link.is_symlink() for link in links] == [False, True, True]
+    assert "guard.step(" in script.read_text()
+
+
+@pytest.mark.parametrize("link_too", [True, False])
+def test_a_target_that_is_named_stays_shared_and_says_so(recipe, links, capsys, link_too):
+    assert patch(*links[2:] * link_too, recipe / "asr_datamodule.py") == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert all(link.is_symlink() for link in links) and "Stable" in real.read_text()
-    assert "two/ASR/x" in said and ("This is a symlink" in said) == through_link
-    assert said.count("edited") == 1
+    assert all(link.is_symlink() for link in links) and all(have_the_sampler(*links))
+    assert "b/ASR/x y" in said and said.count("edited") == 1
+
+
+def test_a_linked_script_is_copied_only_where_its_imports_work(recipe, links, capsys):
+    script = links[1].with_name("train.py")
+    script.symlink_to(recipe / "train.py")
+    links[1].rename(links[1].with_name("away"))
+    assert patch(script) == 1 and "would not find asr_datamodule.py" in capsys.readouterr().err
+    links[1].with_name("away").rename(links[1])
+    assert patch(script) == 0 and not script.is_symlink()
+    assert (recipe / "train.py").read_text() == TRAIN
+
+
+def test_a_folder_that_links_to_another_recipe_is_left_alone(recipe, capsys):
+    recipe.with_name("alias").symlink_to(recipe)
+    assert patch(recipe.with_name("alias")) == 1
+    assert "copy the folder" in capsys.readouterr().err
+    assert (recipe / "train.py").read_text() == TRAIN
 
 
 @pytest.mark.parametrize(
@@ -101,8 +144,13 @@ def test_a_shared_file_stays_shared_and_says_so(recipe, capsys, through_link):
         (b"", "found no training loop"),
         (TRAIN.encode("utf-16"), "UTF-8"),
         (b"x = 1\0\n", "Python"),
+        (b"#" * 200_001, "larger than 200,000 bytes"),
+        (b"x\n" * 10_001, "20,000 tokens"),
+        (b"x = " + b"(" * 31 + b")" * 31, "30 levels deep"),
+        (b"x = a" + b" or a" * 1_000, "2,000 tokens"),
+        (b"if a: pass\n" + b"elif a: pass\n" * 3_000, "branches"),
     ],
-    ids=["syntax", "no recipe", "empty", "utf-16", "binary"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_edited_does_not_stop_the_others(recipe, capsys, content, cause):
     other = recipe / "other.py"

@@ -1,12 +1,8 @@
 """Every training script and data module of a real checkout. Nothing is written there."""
 
-import io
-import tokenize
-from collections import Counter
-
 import pytest
 
-from benchmarks.patch import BLOCK, SAMPLER, SCALER, lint, survey
+from benchmarks.patch import BLOCK, SAMPLER, SCALER, breaks_style, lint, survey
 from icefall_stability.patch.source import patch_source
 
 
@@ -30,13 +26,10 @@ def test_every_edit_compiles_with_no_new_lint(rows):
         assert not lint(row.after.code) - lint(row.before), row.name
 
 
-def test_no_comment_is_lost(rows):
-    def comments(code):
-        tokens = tokenize.generate_tokens(io.StringIO(code).readline)
-        return Counter(token.string for token in tokens if token.type == tokenize.COMMENT)
-
-    for row in (row for row in rows if row.edited):
-        assert not comments(row.before) - comments(row.after.code), row.name
+@pytest.mark.parametrize("tool", ["black", "isort"])
+def test_every_edit_passes_icefalls_style_check_if_the_script_did(rows, tool):
+    pytest.importorskip(tool)
+    assert [row.name for row in rows if row.edited and breaks_style(row, tool)] == []
 
 
 def test_a_second_run_changes_nothing(rows):

@@ -40,16 +40,36 @@ def patched():
     return patch_source(TRAIN).code
 
 
-def test_no_comment_is_lost(patched):
-    assert comments(patched) == comments(TRAIN)
+def test_a_comment_goes_only_with_its_code(patched):
+    assert set(comments(TRAIN)) - set(comments(patched)) == {
+        "# The loss is summed over the utterances.",
+        "# skipped on overflow",
+        "# Left alone, a small scale grows back too slowly.",
+    }
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "import os\n\nimport torch\nfrom data import a\n{}from joiner import b\n",
+        "import os\n\nimport k2\nfrom data import a\n{}\nfrom icefall import b\n",
+        "import os\n\nimport torch\n{}\nimport icefall\n",
+        "from os import sep\n\n{}from lhotse import a\nfrom torch import b\n",
+        "import torch\n{}\n# about the next line\nfrom Model import a\n",
+        "import torch\nfrom data import a\n{}",
+    ],
+)
+def test_our_import_stands_where_isort_would_put_it(header):
+    body = "\n\n" + DATAMODULE[DATAMODULE.index("class ") :]
+    ours = "from icefall_stability import StableBucketingSampler\n"
+    assert patch_source(header.format("") + body).code.startswith(header.format(ours) + "\n\nclass")
 
 
 @pytest.mark.parametrize(
     "code", [TRAIN, DATAMODULE, *FORMS.values()], ids=["train", "data", *FORMS]
 )
-def test_an_edit_keeps_every_comment_and_a_second_run_changes_nothing(code):
+def test_a_second_run_changes_nothing(code):
     once = patch_source(code).code
-    assert set(comments(once)) >= set(comments(code))
     twice = patch_source(once)
     assert code != once == twice.code
     assert any(outcome.present for outcome in twice.levels.values())
@@ -101,8 +121,8 @@ def test_a_block_of_ones_own_keeps_all_but_its_error(change):
     assert result.code == varied(
         (RAISE, "raise_grad_scale_is_too_small_error(cur_grad_scale, params=params)"),
         (
-            "import nn\n",
-            "import nn\nfrom icefall_stability import raise_grad_scale_is_too_small_error\n",
+            "from lhotse ",
+            "from icefall_stability import raise_grad_scale_is_too_small_error\nfrom lhotse ",
         ),
         code=code,
     )
@@ -277,7 +297,7 @@ def test_the_guard_reaches_a_function_however_it_is_called(call):
     assert all(
         k == v for k, v in eval(f"bind{arguments})", {**given, "bind": bind}).arguments.items()
     )
-    assert comments(code) == comments(before)
+    assert ("# no comma" in code) == ("# no comma" in call)
 
 
 def test_validation_that_also_runs_without_a_guard_keeps_its_loop_for_then():
@@ -289,8 +309,8 @@ def test_validation_that_also_runs_without_a_guard_keeps_its_loop_for_then():
 def test_only_the_training_sampler_is_swapped():
     assert patch_source(DATAMODULE).code == varied(
         (
-            "import DataLoader\n",
-            "import DataLoader\nfrom icefall_stability import StableBucketingSampler\n",
+            "from lhotse",
+            "from icefall_stability import StableBucketingSampler\nfrom lhotse",
         ),
         ("Using Dynamic", "Using Stable"),
         ("train_sampler = Dynamic", "train_sampler = Stable"),
@@ -353,7 +373,7 @@ def test_what_the_guard_cannot_know_is_pointed_out(change, note):
     (said,) = result.levels["guard"].notes
     assert note in said and "guard.step(" in result.code and "loss_reduction" not in result.code
     assert ("guard.batches(" in result.code) == ("empty batch" not in note)
-    assert ("guard.finish()" in result.code) == ("empty batch" in note)
+    assert result.code.count("guard.finish()") == 1
 
 
 def test_a_checkpoint_that_is_loaded_under_a_test_is_resumed_under_it():
@@ -381,21 +401,16 @@ def test_cudas_autocast_stays_off_where_the_script_finds_no_gpu():
     assert "torch.float16 if scaler.is_enabled() else None" in patch_source(code).code
 
 
-def test_a_script_that_release_0_1_patched_gains_what_it_lacks():
-    old = (Path(__file__).parents[1] / "stored/v1/patched/all/train.py.txt").read_text()
-    again = patch_source(old).code
-    assert "guard.resume_unfinished()" in again and "GuardConfig.from_params(params)" in again
-    assert again.count("guard.step(") == 1 and patch_source(again).code == again
-    first = 'first = batch["supervisions"]["cut"][0].id\n        batch_size = len'
-    old = varied(("guard.batches(train_dl)", "train_dl"), ("batch_size = len", first), code=old)
-    new = patch_source(old).code
-    assert "guard.batches(train_dl)" in new and 'if len(batch["supervisions"]["cut"])' in new
-    assert patch_source(new).code == new
+def test_a_script_that_the_last_release_patched_gains_only_the_final_check():
+    old = (Path(__file__).parents[1] / "stored/v2/patched/train.py.txt").read_text()
+    assert patch_source(old).code == varied(
+        ("\n\n\nif __name__", "\n\n    guard.finish()\n\n\nif __name__"), code=old
+    )
 
 
-def test_an_empty_validation_adds_no_key_that_icefall_could_not_print():
-    line = 'params.valid_loss = (tot_loss.get("loss") or float("inf")) / (tot_loss["frames"] or 1)'
-    assert line in patch_source(TRAIN).code
+def test_an_empty_validation_is_never_a_new_best():
+    line = 'tot_loss["loss"] / tot_loss["frames"] if tot_loss["frames"] else float("inf")'
+    assert f"params.valid_loss = (\n        {line}\n    )" in patch_source(TRAIN).code
 
 
 def test_a_log_line_survives_a_batch_with_no_cuts():

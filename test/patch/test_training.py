@@ -240,6 +240,14 @@ def test_resume_goes_on_at_the_right_batch(tmp_path, clean, train, levels):
         assert patched.train("--start-batch", start) == whole[start:]
 
 
+def test_the_stock_script_resumes_once_the_patch_is_undone(tmp_path, clean):
+    patched = Recipe(tmp_path / "patched", clean, "helpers,sampler,guard")
+    patched.train("--num-epochs", 1)
+    stock = Recipe(tmp_path / "stock", clean)
+    (patched.folder / "exp").rename(stock.folder / "exp")
+    assert stock.train("--start-batch", 3)[0][0] == 4 and stock.is_finite()
+
+
 def test_a_lower_rate_on_resume_is_obeyed(tmp_path, clean):
     for levels, rate in ((None, 0.02), ("guard", 0.005)):
         recipe = Recipe(tmp_path / str(levels), clean, levels)
