@@ -57,7 +57,9 @@ def read_text(path: str | Path) -> str:
     return webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")[0]
 
 
-def read_lines(path: str | Path, errors: str = "replace", ignore: str = "") -> Iterator[str]:
+def read_lines(
+    path: str | Path, errors: str = "replace", ignore: str = "", cut_mark: str = ""
+) -> Iterator[str]:
     """The lines of a file of any size, compressed or not, or of ``-`` for standard input.
 
     Raises InputError at a line over ``LONGEST_LINE``, and CutOff where the file is damaged.
@@ -65,6 +67,7 @@ def read_lines(path: str | Path, errors: str = "replace", ignore: str = "") -> I
     Args:
       errors: What becomes of bytes that are not text, as in ``bytes.decode``.
       ignore: A character to leave out.
+      cut_mark: Added to a last line that has no newline, and so may be cut off.
 
     >>> list(read_lines(__file__))[2]
     'from __future__ import annotations'
@@ -88,7 +91,7 @@ def read_lines(path: str | Path, errors: str = "replace", ignore: str = "") -> I
     except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         damage = CutOff(str(error))
     if line.tell():
-        yield line.getvalue()
+        yield line.getvalue() + cut_mark
     if damage:
         raise damage
 

@@ -1,4 +1,4 @@
-"""Parse JSON from users' files, within a limit on its nesting."""
+"""The limit on nesting in users' files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def parse_json(text: str, place: str) -> Any:
     """
     try:
         value = json.loads(text)
-        if not may_be_too_deep(text) or _depth(value) <= DEEPEST:
+        if not may_be_too_deep(text) or not too_deep(value):
             return value
     except RecursionError:
         pass
@@ -36,9 +36,15 @@ def may_be_too_deep(text: str) -> bool:
     return text.count("{") + text.count("[") > DEEPEST
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, (dict, list))]:
-        depth += 1
-        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
-    return depth
+def too_deep(value: Any) -> bool:
+    """A container that is held in several places, as in a pickle, counts where it comes first."""
+    seen: set[int] = set()
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        containers = (x for x in level if isinstance(x, (dict, list, tuple)))
+        fresh = {id(x): x for x in containers if id(x) not in seen}
+        if not fresh:
+            return False
+        seen.update(fresh)
+        level = [y for x in fresh.values() for y in (x.values() if isinstance(x, dict) else x)]
+    return True

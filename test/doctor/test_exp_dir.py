@@ -57,6 +57,37 @@ def test_a_restart_from_before_the_trouble_is_healthy(doctor, exp, resume):
     assert doctor(exp)["last_good_checkpoint"] == str(exp / "epoch-4.pt")
 
 
+@pytest.mark.parametrize("epoch_size", [7, 45, 230])
+def test_steps_stay_right_across_a_restart(doctor, exp, epoch_size):
+    """A log does not show where an epoch ended, so the estimate alone would be far off."""
+    step = 40 * epoch_size
+    saved = {
+        step + 2: f"Stability guard: preempted at step {step + 3}: Saved checkpoint-{step + 3}.pt"
+    }
+    write(exp, 1, make_log(steps=step + 3, epoch_size=epoch_size, after=saved, done=False))
+    again = make_log(steps=step + 1, first_step=step, epoch_size=epoch_size, day=2, done=False)
+    going_on = f"Stability guard: going_on at step {step + 3}: From exp/checkpoint-{step + 3}.pt"
+    write(exp, 2, again.replace("Epoch", f"{going_on}\nINFO [train.py:1] Epoch", 1))
+    assert doctor(exp)["last_batch"]["step"] == step + 3
+
+    write(exp, 2, make_log(steps=step + 1, first_step=step, epoch_size=epoch_size, day=2))
+    save(exp / "epoch-40.pt", batch_idx_train=step)
+    assert doctor(exp)["last_batch"]["step"] == step
+
+
+def test_a_log_that_begins_in_mid_run_takes_its_step_from_a_checkpoint(doctor, exp):
+    write(exp, 1, make_log(first_step=4000, steps=5001, start_epoch=3, epoch_size=1000))
+    save(exp / "epoch-5.pt", batch_idx_train=5000)
+    assert doctor(exp)["last_batch"]["step"] == 5000
+
+
+def test_the_record_outranks_the_words_of_the_log(doctor, exp):
+    said = {6500: "Stability guard: rollback at step 6500: in other words"}
+    write(exp, 1, make_log(after=said, steps=6900))
+    record(exp, {"kind": "rollback", "step": 6500, "to_step": 5000})
+    assert doctor(exp)["last_good_checkpoint"] == "exp/epoch-2.pt"
+
+
 def test_a_second_stage_has_a_loss_of_its_own(doctor, exp):
     write(exp, 1, make_log(steps=4000, train_stage=1))
     write(exp, 2, make_log(lambda s: 3 * learning(s), first_step=4000, day=2, train_stage=2))

@@ -35,6 +35,15 @@ def test_the_status_file_alone_tells_of_a_preemption(doctor, tmp_path):
     assert doctor(tmp_path)["status"] == "healthy"
 
 
+@pytest.mark.parametrize("kind, expected", [("signal", []), ("skip", ["non_finite_validation"])])
+def test_a_validation_that_a_signal_cut_short_is_no_bad_cut(doctor, tmp_path, kind, expected):
+    cut_short = {899: "Epoch 1, validation: loss=nan, over nan frames. "}
+    log = make_log(steps=900, done=False, rank=0, valid=learning, after=cut_short)
+    (tmp_path / "log-train-0").write_text(log)
+    (tmp_path / "log-train-1").write_text(told(kind, 899, rank=1))
+    assert [kind for kind in kinds(doctor(tmp_path)) if kind != "incidents"] == expected
+
+
 def test_a_preemption_excuses_nothing_else(doctor):
     full = "OSError: [Errno 28] No space left on device\n"
     assert kinds(doctor(told("preempted", 899) + full))[0] == "disk_full"

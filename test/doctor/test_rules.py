@@ -7,6 +7,7 @@ import pytest
 from .logs import decaying, kinds, learning, make_log
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "zipformer/train.py", line 9, in run\n'
+LHOTSE = TRACEBACK + '  File "/x/site-packages/lhotse/serialization.py", line 9, in {}\n'
 WATCHDOG = "Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)"
 
 
@@ -39,6 +40,16 @@ def test_a_finite_blow_up(doctor, factor, status):
 @pytest.mark.parametrize("seed", range(2))
 def test_what_is_not_decay(doctor, loss, seed):
     assert doctor(make_log(loss, seed=seed, noise=0.2))["status"] == "healthy"
+
+
+@pytest.mark.parametrize("each_epoch, kind", [(True, "data_order"), (False, "slow_decay")])
+def test_a_rise_that_returns_in_each_epoch_is_the_order_of_the_data(doctor, each_epoch, kind):
+    def loss(step):
+        hard = step % 6000 > 3000 and (each_epoch or step > 6000)
+        return learning(3 * step) * (1.35 if hard else 1)
+
+    report = doctor(make_log(loss, steps=11_500, epoch_size=6000))
+    assert kinds(report) == [kind] and bool(report["flags"]) != each_epoch
 
 
 def test_harder_data_is_not_decay_while_validation_improves(doctor):
@@ -192,6 +203,8 @@ def test_scale(doctor):
         return lambda s: max(floor, 2.0 ** min(4, (7000 - s) // 50)) if s < end else 4.0
 
     assert kinds(doctor(make_log(scale=falling(0)))) == ["scale_collapse"]
+    at_a_stroke = make_log(scale=lambda s: 0.0 if s >= 7950 else 16.0, steps=7951, done=False)
+    assert kinds(doctor(at_a_stroke)) == ["scale_collapse"]
     assert doctor(make_log(scale=falling(2**-8)))["status"] == "degrading"
     report = doctor(make_log(scale=falling(2**-8, end=7700)))
     assert (report["status"], kinds(report)) == ("healthy", ["scale_dip"])
@@ -231,6 +244,13 @@ def test_validation_alone_does_not_change_the_status(doctor):
         (TRACEBACK + "RuntimeError: Too many grads were not finite", "non_finite_error"),
         ("[extra info] When calling: MonoCut.load_features(args=", "unreadable_data"),
         ("OSError: [Errno 28] No space left on device", "disk_full"),
+        ("RuntimeError: unable to write to file </torch_9_1>: No space left on", "shared_memory"),
+        ("RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error", "shared_memory"),
+        ("ERROR: Unexpected bus error. This might be insufficient shared memory", "shared_memory"),
+        (LHOTSE + f"KeyError: 'x'\n{WATCHDOG}", "lhotse_error"),
+        (LHOTSE + 'File "/usr/lib/python3.9/gzip.py", line 9\nzlib.error: -3', "lhotse_error"),
+        (LHOTSE + 'File "train.py", line 9, in keep_cut\nKeyError: 1', "exception"),
+        (LHOTSE.format("load_state_dict") + "KeyError: 'world_size'", "sampler_state"),
         ("Killed", "killed"),
         ("./run.sh: line 7: 4242 Killed                  ./zipformer/train.py", "killed"),
         ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch", "killed"),
@@ -286,6 +306,26 @@ def test_nan_activations_count_only_after_the_last_batch_line(doctor, step, warn
     log = make_log(steps=900, after={step: said})
     report = doctor(log.replace("[train.py:1] Whitening", "[scaling.py:1] Whitening"))
     assert ("non_finite_activations" in kinds(report)) == warned
+
+
+@pytest.mark.parametrize("value, severity", [("output[0]", "warning"), ("param_grad", "note")])
+def test_inf_check_names_the_first_module(doctor, value, severity):
+    said = [f"The sum of module.{name}.{value} is not finite" for name in ("enc.0.conv", "enc")]
+    burst = "\nWARNING [hooks.py:9] ".join(said)
+    (finding,) = doctor(make_log(steps=900, after={500: burst, 700: burst}))["findings"]
+    assert (finding["kind"], finding["severity"]) == ("non_finite_module", severity)
+    assert "enc.0.conv (2 of 2 times" in finding["message"]
+
+
+def test_the_older_inf_check_raises(doctor):
+    error = "ValueError: The sum of module.enc.output is not finite: tensor([nan])\n"
+    report = doctor(make_log(steps=900, done=False) + TRACEBACK + error)
+    assert kinds(report) == ["non_finite_error", "non_finite_module"]
+
+
+def test_losses_that_the_script_left_out(doctor):
+    said = {500: "Not all losses are finite!\nsimple_loss: tensor([inf, 3.0])"}
+    assert kinds(doctor(make_log(steps=900, after=said))) == ["non_finite_loss"]
 
 
 def test_it_says_when_it_cannot_tell(doctor):

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .failures import FP16_LIMIT, Failure
+from .series import Reading
 from .timeline import Timeline
 
 Curve = Sequence[tuple[int, float]]
@@ -25,9 +26,10 @@ _LOG_AXIS_RATIO = 20
 # Tones that can be read on light and on dark paper.
 _GREY, _BLUE, _RED = "#7a8590", "#2f81d7", "#e0443b"
 _MODULE_TONES = (_BLUE, "#d08a10", "#14a08c", "#9a6be8", "#d6559e")
+_DEV_TONES = {"validation": "#14a08c", "2nd dev set": "#d08a10", "3rd dev set": "#d6559e"}
 _STYLES: dict[str, dict[str, Any]] = {
     "one batch": {"color": _BLUE, "alpha": 0.3, "linewidth": 0.8},
-    "validation": {"color": "#14a08c", "marker": "o", "markersize": 3},
+    **{name: {"color": tone, "marker": "o", "markersize": 3} for name, tone in _DEV_TONES.items()},
     "restart": {"color": _GREY, "linestyle": "--"},
     "onset": {"color": _RED, "linestyle": "--"},
     "rollback": {"color": "#9a6be8"},
@@ -49,17 +51,17 @@ class Mark(NamedTuple):
     text: str
 
 
-def draw(timeline: Timeline, marks: Sequence[Mark]) -> dict[str, str]:
-    """The figure's ``svg`` and its ``title``, or nothing if the log has no numbers."""
+def draw(timeline: Timeline, marks: Sequence[Mark]) -> dict[str, Any]:
+    """The figure's ``svg``, its ``title`` and the dev sets' ``tones``; nothing without numbers."""
 
     def column(name: str) -> list[tuple[int, float]]:
         return [(p.step, getattr(p, name)) for p in timeline.points if getattr(p, name) is not None]
 
-    validation, scales, norms = (
-        [(reading.step, reading.value) for reading in readings]
-        for readings in (timeline.validations, timeline.small_scales, timeline.norms)
-    )
-    losses = {"one batch": column("loss"), "tot_loss": column("tot_loss"), "validation": validation}
+    scales, norms = _curve(timeline.small_scales), _curve(timeline.norms)
+    losses = {"one batch": column("loss"), "tot_loss": column("tot_loss")}
+    tones = {}
+    for (name, readings), (label, tone) in zip(timeline.dev_sets().items(), _DEV_TONES.items()):
+        losses[label], tones[name] = _curve(readings), tone
     charts = {
         "Loss": losses,
         "Learning rate": {"": column("lr")},
@@ -81,7 +83,11 @@ def draw(timeline: Timeline, marks: Sequence[Mark]) -> dict[str, str]:
         handles, labels = rows[0, 0].get_legend_handles_labels()
         keys = dict(zip(labels, handles))
         figure.legend(keys.values(), keys, ncol=len(keys) or 1, frameon=False, borderaxespad=0)
-        return {"title": ", ".join(charts), "svg": _svg(figure)}
+        return {"title": ", ".join(charts), "svg": _svg(figure), "tones": tones}
+
+
+def _curve(readings: Sequence[Reading]) -> list[tuple[int, float]]:
+    return [(reading.step, reading.value) for reading in readings]
 
 
 def draw_headroom(failure: Failure) -> dict[str, Any]:

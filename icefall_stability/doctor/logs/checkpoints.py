@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..terminal import count
 from .crashes import CHECK_DATA
 from .findings import FAILED, WARNING, Finding
-from .timeline import Timeline, checkpoint_step, file_name
+from .timeline import Timeline, checkpoint_epoch, checkpoint_step, file_name
 from .weights import Unreadable, Weights
 
 _RESUMABLE = re.compile(r"(epoch|checkpoint)-(\d+)\.pt")
@@ -42,37 +42,37 @@ class Checkpoint:
         return self.state
 
 
-def checkpoint_files(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.glob("*.pt")
-        if _RESUMABLE.fullmatch(path.name) or path.name.startswith("best-")
-    )
+def open_checkpoints(folder: Path) -> Iterator[Checkpoint]:
+    """Each with the step that it gives for itself, or 0. The weights are read later."""
+    for path in sorted(folder.glob("*.pt")):
+        if (_RESUMABLE.fullmatch(path.name) or path.name.startswith("best-")) and path.is_file():
+            try:
+                weights = Weights(path)
+            except Unreadable as error:
+                yield Checkpoint(str(path), 0, "unreadable", str(error))
+            else:
+                step = weights.step or 0
+                yield Checkpoint(str(path), step, weights=weights, params=weights.params)
 
 
-def list_checkpoints(timeline: Timeline, files: list[Path]) -> list[Checkpoint]:
-    """Newest first. Without files, those that the log says were saved."""
+def list_checkpoints(timeline: Timeline, files: list[Checkpoint]) -> list[Checkpoint]:
+    """Newest first, at the timeline's steps. Without files, those that the log says were saved."""
     logged = {file_name(save.value): save for save in timeline.saves}
     if not files:
         return [Checkpoint(save.value, save.step) for save in logged.values()][::-1]
     found = []
-    for path in files:
-        name = _RESUMABLE.fullmatch(path.name)
-        checkpoint = Checkpoint(str(path), 0)
-        checkpoint.current = bool(name) and path.name not in timeline.discarded_saves
-        try:
-            checkpoint.weights = Weights(path)
-            checkpoint.params = checkpoint.weights.params
-        except Unreadable as error:
-            checkpoint.state, checkpoint.detail = "unreadable", str(error)
-        if path.name in logged:
-            checkpoint.step = logged[path.name].step
-        elif name:
-            stored = checkpoint.weights.step if checkpoint.weights else None
-            ends = (p.step for p in reversed(timeline.points) if p.epoch <= int(name[2]))
-            checkpoint.step = checkpoint_step(path.name) or stored or next(ends, 0) + 1
-        found.append((checkpoint.step, int(name[2]) if name else 0, checkpoint))
-    return [checkpoint for *_, checkpoint in sorted(found, key=lambda x: x[:2], reverse=True)]
+    for file in files:
+        name = file_name(file.path)
+        numbered = _RESUMABLE.fullmatch(name)
+        if name in logged:
+            step = logged[name].step
+        elif numbered:
+            step = checkpoint_step(name) or file.step or timeline.end_of(int(numbered[2]))
+        else:
+            step = 0
+        current = bool(numbered) and name not in timeline.discarded_saves
+        found.append(replace(file, step=step, current=current))
+    return sorted(found, key=lambda c: (c.step, checkpoint_epoch(c.path) or c.step), reverse=True)
 
 
 def last_good(

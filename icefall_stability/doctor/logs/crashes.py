@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ...events import DeviceDead, Hung
 from .findings import FAILED, NOTE, Finding
 from .series import LogLine, RankLog
 
@@ -44,6 +43,15 @@ CAUSES = {
         "The run stopped on NaN or infinite values. The dumped batch is rarely the culprit.",
         f"{CHECK_DATA}. If that finds nothing, lower the rate.",
     ),
+    "shared_memory": Cause(
+        r"unable to write to file </torch_|by signal: Bus error"
+        r"|(?:insufficient|out of) shared memory|Error while creating shared memory"
+        r"|unable to (?:allocate|mmap|open|resize).*(?:shared memory|</torch_).*No space"
+        r"|/dev/shm.*No space|No space.*/dev/shm",
+        "Shared memory (/dev/shm), through which the loader's workers pass their batches, is full.",
+        "Enlarge it (in Docker: `--shm-size 8g` or `--ipc host`), or use fewer loader workers."
+        " Neither the disk nor the rate is the cause.",
+    ),
     "out_of_memory": Cause(
         r"(?i:out of memory(?!: kill))|OutOfMemoryError|CU[A-Z]+_(?:STATUS_)?ALLOC_FAILED"
         r"|can't allocate memory|std::bad_alloc",
@@ -71,6 +79,11 @@ CAUSES = {
         r"|AssertionError: (?:MonoCut|Recording|Supervision|Features)\b",
         "One of lhotse's checks failed, most often on a cut whose manifest contradicts itself.",
         f"{CHECK_DATA}; it names the cuts. The rate is not the cause.",
+    ),
+    "sampler_state": Cause(
+        r"Cannot restore sampler|(?:Error|Exception) in \w+\.load_state_dict",
+        "lhotse's sampler could not load its state from the checkpoint.",
+        "Go on from the end of an epoch, or with the sampler and the ranks that saved it.",
     ),
     "empty_epoch": Cause(
         r"""tot_loss\[["']loss["']\] / tot_loss\[["']frames""",
@@ -126,10 +139,15 @@ CAUSES = {
         " give every rank the same number of batches, as StableBucketingSampler does. Otherwise"
         " check the network, with NCCL_DEBUG=INFO.",
     ),
+    "lhotse_error": Cause(
+        r"\[extra info\] When calling",
+        "An error arose inside lhotse, as it read a manifest, loaded a cut or made a batch.",
+        f"{CHECK_DATA}. If that finds nothing, check lhotse's version. The rate is not the cause.",
+    ),
     "exception": Cause(
         r"(?:^|[:\]] |\dZ? )(?:[a-z_][\w.]*\.)?(?!ProcessExited|ProcessRaised|ChildFailed|Signal)"
         r"(?:[A-Z]\w*)?(?:Error|Exception)(?::|\s*$)|Caught exception:|Segmentation fault"
-        r"|signal SIG(?:SEGV|ABRT|BUS|FPE)|core dumped",
+        r"|signal SIG(?:SEGV|ABRT|BUS|FPE)|core dumped|\b(?:zlib\.error|gzip\.BadGzipFile):",
         "The run crashed. This is not an error whose cause the doctor knows.",
         "Read the full traceback in the console output.",
     ),
@@ -148,8 +166,6 @@ CAUSES = {
     ),
 }
 VAGUE = ("exception", "crash")
-ENDING_INCIDENTS = (DeviceDead.kind, Hung.kind)
-"""The guard's incidents that are the end of a run, unless training follows."""
 _OF_PREEMPTION = ("terminated", "interrupted", "killed", "lost_rank", "hang", "crash")
 """What a scheduler and a launcher print around a run that was told to stop."""
 
@@ -158,22 +174,34 @@ _ANY_HINT = re.compile(
     "rror|xception|ssert|emory|MEMORY|illed|kill|ignal|Traceback|finite|too small|extra info|code"
     "|alloc|ALLOC|space|quota|fault|dumped|Watchdog|Interrupt|CANCELLED|LIMIT|Terminated|batch to"
     "|bad-model|bort|Writer|tot_loss|the cut|mix cuts|NCCL|gloo|illegal|ECC|NVLink|_FAILED"
-    "|_ERROR|fallen"
+    "|_ERROR|fallen|Gzip"
 )
+_LIBRARY_FILE = re.compile(r"(?i)(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]|<frozen|\.pyx")
+_SEARCHED = 2_000  # characters of a line
 
 
-def crash_kind(text: str, frame: str = "") -> str | None:
-    """The kind of crash that a line is a sign of, after the traceback's last ``File`` line.
+def raised_in(frame: str, before: str) -> str:
+    """lhotse's innermost ``File`` line so far, unless lhotse has called back into the script."""
+    if re.search(r"\blhotse[/\\]", frame):
+        return frame
+    return before if _LIBRARY_FILE.search(frame) else ""
+
+
+def crash_kind(text: str, lhotse_frame: str = "") -> str | None:
+    """The kind of crash that a line is a sign of. ``raised_in`` gives the frame.
 
     >>> crash_kind("torch.OutOfMemoryError: CUDA out of memory."), crash_kind("About to train")
     ('out_of_memory', None)
     """
+    text = text[:_SEARCHED]
     if not _ANY_HINT.search(text):
         return None
     kind = next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
-    if kind == "exception" and "AssertionError" in text and re.search(r"\blhotse[/\\]", frame):
-        return "lhotse_assertion"
-    return kind
+    if kind != "exception" or not lhotse_frame:
+        return kind
+    if "in load_state_dict" in lhotse_frame:
+        return "sampler_state"
+    return "lhotse_assertion" if "AssertionError" in text else "lhotse_error"
 
 
 def crash_of(launch: RankLog) -> Finding | None:
@@ -187,9 +215,10 @@ def crash_finding(errors: dict[str, LogLine]) -> Finding | None:
     kind = next((kind for kind in CAUSES if kind in errors), None)
     if kind is None:
         return None
-    if kind in ("lost_rank", "hang") and (error := errors.get("exception")):
-        lost = errors[kind]
+    own = next((own for own in ("lhotse_error", "exception") if own in errors), None)
+    if own and kind in ("lost_rank", "hang"):
+        error, lost = errors[own], errors[kind]
         if error.file != lost.file or error.number < lost.number:
-            kind = "exception"  # which is why the others waited
+            kind = own  # which is why the others waited
     severity = NOTE if kind == "interrupted" else FAILED
     return Finding(kind, severity, CAUSES[kind].message, CAUSES[kind].advice, (errors[kind],))

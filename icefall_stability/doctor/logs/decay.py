@@ -10,8 +10,9 @@ from statistics import median
 from typing import NamedTuple
 
 from .crashes import LOWER_THE_RATE
-from .findings import DEGRADING, FAILED, Finding
+from .findings import DEGRADING, FAILED, WARNING, Finding
 from .series import BatchLine, Reading, Series
+from .validation import target_set
 
 _WINDOW_STEPS = 1000
 _FEWEST_LINES = 5
@@ -39,7 +40,7 @@ def find_decay(series: Series) -> Finding | None:
     """
     total = _find_rise(series, series.points, "The loss")
     terms = next((p.terms for p in reversed(series.points) if p.terms), None)
-    if total is None or total.severity == FAILED or not terms:
+    if total is None or total.severity != DEGRADING or not terms:
         return total
     rises = [
         _find_rise(series, [_as_total(point, name) for point in series.points], name)
@@ -79,7 +80,7 @@ def _find_rise(series: Series, lines: list[BatchLine], name: str) -> Finding | N
         lasting = recent[0].step - best.window[-1].step >= _WINDOW_STEPS
         signs = _other_signs(series, best.window, recent)
         needed = max(floor, _WITH_ANOTHER_SIGN if signs else _ALONE)
-        if _validation_improves(series.validations, recent[0].step - 2 * _WINDOW_STEPS, best):
+        if _validation_improves(target_set(series), recent[0].step - 2 * _WINDOW_STEPS, best):
             needed = max(needed, _SUDDEN)  # harder data or more augmentation, not a worse model
         if lasting and rise > needed and median(_levels(latest)) > best.level * needed**0.5:
             kind = "slow_decay"
@@ -89,6 +90,15 @@ def _find_rise(series: Series, lines: list[BatchLine], name: str) -> Finding | N
         kind = "loss_jump"
     if kind is None or (not signs and _tiny(points, latest, best)):
         return None
+
+    if not signs and (earlier := _same_rise_an_epoch_ago(points, best)):
+        message = (
+            f"The loss is up from {best.level:.4g} to {median(_levels(latest)):.4g}, but it rose at"
+            " the same batches of the epoch before, and came back. That is the order of the data,"
+            " not decay."
+        )
+        advice = "Shuffle the whole manifest, for the sampler's buffer mixes only a part of it."
+        return Finding("data_order", WARNING, message, advice, (earlier.line, points[-1].line))
 
     well = best.level * max(_LEFT_ITS_BEST, noise**2, best.swing)
     onset = next(p for p in reversed(points) if (p.tot_loss or 0.0) <= well or p is best.window[0])
@@ -107,6 +117,21 @@ def _find_rise(series: Series, lines: list[BatchLine], name: str) -> Finding | N
         (lowest.line, points[-1].line),
         onset,
     )
+
+
+def _same_rise_an_epoch_ago(points: list[BatchLine], best: _Best) -> BatchLine | None:
+    """The line at this batch of the last epoch, if the loss was as high there and came back."""
+    now = points[-1]
+    then = [p for p in points if (p.epoch, p.batch) <= (now.epoch - 1, now.batch)]
+    since = points[len(then) :]
+    if min(len(then), len(since)) < _FEWEST_LINES + 2:
+        return None
+    level, level_then = (median(_levels(part[-_FEWEST_LINES:])) for part in (points, then))
+    rise_then = level_then / _best(then[:-_FEWEST_LINES], _FEWEST_LINES).level
+    rose_then = rise_then > min(_ALONE, (level / best.level) ** 0.5)
+    came_back = _best(since, _FEWEST_LINES).level < best.level * _WITH_ANOTHER_SIGN
+    no_worse = level < level_then * _WITH_ANOTHER_SIGN
+    return then[-1] if rose_then and came_back and no_worse else None
 
 
 def _evenly(points: list[BatchLine]) -> list[BatchLine]:
@@ -158,7 +183,7 @@ def _tiny(points: Sequence[BatchLine], latest: Sequence[BatchLine], best: _Best)
 def _validation_improves(validations: Sequence[Reading], since: int, best: _Best) -> bool:
     if len(validations) < 2 or validations[-1].step < max(since, best.window[-1].step):
         return False
-    earlier = [v for v in validations[:-1] if v.step > 0 and math.isfinite(v.value)]
+    earlier = [v for v in validations[:-1] if v.step > 0]
     return bool(earlier) and validations[-1].value < min(v.value for v in earlier)
 
 
@@ -169,7 +194,7 @@ def _other_signs(series: Series, then: Sequence[BatchLine], now: Sequence[BatchL
         signs.append(
             f"The gradient scale fell from {median(scales[0]):g} to {median(scales[1]):.2g}."
         )
-    validations = [v for v in series.validations if 0 < v.value < math.inf]
+    validations = target_set(series)
     split = bisect_left([v.step for v in validations], then[-1].step)
     if 0 < split < len(validations):
         before, after = min(v.value for v in validations[:split]), validations[-1].value

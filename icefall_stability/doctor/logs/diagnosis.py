@@ -18,14 +18,16 @@ from .grad_scale import find_small_scale
 from .guard_verdict import read_abort
 from .incidents import find_in_incidents
 from .inputs import Run
-from .non_finite import find_late_nan, find_non_finite
+from .non_finite import find_dropped_losses, find_late_nan, find_non_finite, find_non_finite_module
 from .restarts import find_at_restarts
-from .series import BatchLine
+from .series import BatchLine, finite
 from .spikes import find_spikes
 from .timeline import Timeline, file_name
-from .validation import find_in_validation, find_no_gain
+from .validation import compare_dev_sets, find_in_validation, find_no_gain
+from .wrong_output import OUTPUT_FAULTS, fault_of, find_wrong_output
 
 JSON_VERSION = 1
+_RESTART_IS_NO_CURE = {*OUTPUT_FAULTS, "overfitting"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Diagnosis:
     @property
     def in_trouble(self) -> bool:
         return self.status in (FAILED, DEGRADING)
+
+    @property
+    def needs_restart(self) -> bool:
+        return _needs_restart(self.findings)
 
     def as_json(self) -> dict[str, Any]:
         timeline = self.run.timeline
@@ -69,7 +75,21 @@ class Diagnosis:
                 for finding in self.findings
             ],
             "failures": [failure.as_json() for failure in self.run.failures],
+            "validation": [
+                {"name": name, "first": values[0].value, "last": values[-1].value}
+                for name, readings in timeline.dev_sets().items()
+                if (values := finite(readings))
+            ],
+            "decodings": [
+                {"file": str(d.path), "error_rate": d.rate, "fault": fault_of(d)}
+                for d in self.run.decodings
+            ],
         }
+
+
+def _needs_restart(findings: list[Finding]) -> bool:
+    kinds = {finding.kind for finding in findings if finding.severity in (FAILED, DEGRADING)}
+    return bool(kinds - _RESTART_IS_NO_CURE)
 
 
 def _place(point: BatchLine | None) -> dict[str, Any] | None:
@@ -93,9 +113,14 @@ def diagnose(run: Run) -> Diagnosis:
     findings += find_bad_checkpoints(checkpoints)
     if not (run.checkpoints or timeline.guarded) and (late := find_late_nan(timeline.last)):
         findings.append(late)
+    dead_since = [c.step - 1 for c in checkpoints if c.current and c.state == "non_finite"]
+    spoilt = min([*dead_since, onset.step if onset else math.inf])
+    findings += find_wrong_output(run.decodings, timeline, checkpoints, spoilt)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     status = _status(timeline, findings)
     known = {*timeline.last.params, *(key for c in checkpoints for key in c.params)}
+    if any(finding.kind == "sampler_state" for finding in findings):
+        known.discard("start_batch")  # it would fail again
     if abort := read_abort(timeline):
         findings[0] = replace(findings[0], advice=abort.advice or findings[0].advice)
         checkpoint = _named(abort.checkpoint, checkpoints) if abort.checkpoint else None
@@ -108,7 +133,7 @@ def diagnose(run: Run) -> Diagnosis:
         checkpoint = checkpoint or last_good(checkpoints, until, finite_until)
 
     settings: dict[str, float] = {}
-    if status in (FAILED, DEGRADING):
+    if _needs_restart(findings):
         kinds = {f.kind for f in findings if f.severity in (FAILED, DEGRADING)}
         unsaved_onset = onset.step if onset and not checkpoint else 0
         settings = resume_settings(checkpoint) if checkpoint else {}
@@ -127,7 +152,7 @@ def _named(path: str, checkpoints: list[Checkpoint]) -> Checkpoint:
 
 def _model_findings(timeline: Timeline) -> list[Finding]:
     now, last = timeline.since_rollback, timeline.last
-    dead = find_non_finite(now, guarded=timeline.guarded)
+    dead = find_non_finite(now, guarded=timeline.guarded) or find_dropped_losses(last)
     trends = list(filter(None, (find_small_scale(now), dead, find_decay(now))))
     if last.verdict:  # the audit has ruled these out; whether the model has learnt, it cannot say
         trends = [replace(finding, severity=WARNING) for finding in trends]
@@ -153,8 +178,8 @@ def _findings(timeline: Timeline) -> list[Finding]:
 
     if not any(f.severity in (FAILED, DEGRADING) for f in model):
         findings += find_in_validation(now)
-    if spikes := find_spikes(now, timeline.last.interval):
-        findings.append(spikes)
+    spikes = find_spikes(now, timeline.last.interval)
+    findings += filter(None, (find_non_finite_module(now), compare_dev_sets(timeline), spikes))
     findings += find_at_restarts(timeline)
     findings += find_in_incidents(timeline)
     if verdict := timeline.last.verdict:
@@ -176,6 +201,6 @@ def _status(timeline: Timeline, findings: list[Finding]) -> str:
     if findings and findings[0].severity in (FAILED, DEGRADING):
         return findings[0].severity
     last = timeline.last
-    finite = sum(math.isfinite(p.loss or 0.0) for p in timeline.points)
-    enough = finite >= (1 if last.finished else 2) and (last.points or last.finished)
+    lines = sum(math.isfinite(p.loss or 0.0) for p in timeline.points)
+    enough = lines >= (1 if last.finished else 2) and (last.points or last.finished)
     return "healthy" if enough or last.verdict else "unknown"

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from ...err import InputError, check_version
 from ...events import FAILURE_VERSION, name_cuts
-from ..nesting import parse_json
 from .findings import NOTE, WARNING, Finding
-from .records import log_lines
+from .text_files import read_json
 
 FP16_LIMIT = 65504.0
 _MOST_RECORDS = 10  # the guard keeps fewer
@@ -100,31 +99,38 @@ def read_failures(exp_dir: Path) -> tuple[list[Failure], list[Path]]:
 
 
 def _read(path: Path) -> Failure:
-    record = parse_json("\n".join(log_lines(str(path))), str(path))
+    record = read_json(path)
     check_version(record["version"], FAILURE_VERSION, str(path))
     history, first = record["history"], record["first_non_finite"]
+    steps = [_step(step) for step in history["steps"]]
 
     def samples(name: str) -> dict[str, Samples]:
         return {
-            module: [(int(s), _size(v)) for s, v in zip(history["steps"], values) if v is not None]
+            module: [(step, _size(v)) for step, v in zip(steps, values) if v is not None]
             for module, values in history[name].items()
         }
 
     return Failure(
         path.parent,
-        int(record["step"]),
+        _step(record["step"]),
         str(record["event"]),
         str(record["kind"]),
         str(record["message"]),
-        first and str(first),
+        str(first) if first else None,
         [str(cut) for cut in record["cuts"]],
         [
-            Growth(str(g["module"]), int(g["since_step"]), _size(g["from"]), _size(g["to"]))
+            Growth(str(g["module"]), _step(g["since_step"]), _size(g["from"]), _size(g["to"]))
             for g in record["grew"]
         ],
         samples("activations"),
         samples("gradient_shares"),
     )
+
+
+def _step(value: Any) -> int:
+    if not 0 <= value < 1e12:
+        raise ValueError(f"{value} is no step")
+    return int(value)
 
 
 def _size(value: Any) -> float:

@@ -16,7 +16,7 @@ _COLLAPSED_SCALE = 1e-5
 
 def find_small_scale(series: Series) -> Finding | None:
     """A scale that has collapsed, is staying small, or was small for a while."""
-    readings = [Reading(p.step, p.scale, p.line) for p in series.points if p.scale]
+    readings = [Reading(p.step, p.scale, p.line) for p in series.points if p.scale is not None]
     readings = sorted(readings + series.small_scales, key=lambda reading: reading.step)
     small = [reading for reading in readings if reading.value < _SMALL_SCALE]
     if not small:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...err import check_version
-from ...events import STATUS_VERSION, Aborted, Crashed, DeviceDead, RolledBack
-from ..nesting import parse_json
 from .crashes import crash_kind
-from .records import log_lines
+from .guard_files import read_status
 from .series import LogLine, RankLog, Reading
 from .timeline import Timeline
 
-_ENDINGS = {Aborted.kind: "aborted", DeviceDead.kind: "dead_device"}
+_ENDINGS = {"abort": "aborted", "dead_device": "dead_device"}
 
 
 class Abort(NamedTuple):
@@ -31,44 +27,35 @@ def add_verdict(launch: RankLog, recorded: list[Reading], status_file: Path | No
     """Note an ending that the exp dir's files tell of, unless the launch came after it."""
     began = (launch.first_line and launch.first_line.time) or ""
     ending = recorded[-1] if recorded and recorded[-1].value["kind"] in _ENDINGS else None
-    if ending and began <= str(ending.value["time"]):
+    if ending and began <= ending.value["time"]:
         launch.errors.setdefault(_ENDINGS[ending.value["kind"]], ending.line)
-    if status_file is None or began > f"{datetime.fromtimestamp(status_file.stat().st_mtime)}":
+    if status_file is None:
         return
-    status = _read_status(status_file)
-    line = LogLine(str(status_file), 1, str(status.get("verdict")))
-    last = recorded[-1].value if recorded else {}
-    objected = last.get("would") in (RolledBack.kind, Aborted.kind)
-    if status.get("state") == "finished" and objected and line.text in str(last["message"]):
+    status = read_status(status_file)
+    if began > status.get("time", f"{datetime.fromtimestamp(status_file.stat().st_mtime)}"):
+        return
+    state, event = status.get("state"), status.get("event")
+    line = LogLine(str(status_file), 1, status.get("verdict", "")[:500])
+    objected = bool(recorded) and recorded[-1].value.get("would") in ("rollback", "abort")
+    if state == "finished" and event == "would" and objected:
         launch.errors.setdefault("unsound", line)
-    elif status.get("state") == "finished":
+    elif state == "finished":
         launch.verdict = launch.verdict or line
-    elif status.get("state") == "preempted":
+    elif state == "preempted":
         launch.preempted = launch.preempted or line
-    elif status.get("event") == Crashed.kind:
+    elif event == "crash":
         launch.errors.setdefault(crash_kind(line.text) or "exception", line)
-    elif status.get("state") == "stopped" and not ending:  # whose time is surer than a file's
+    elif state == "stopped" and not ending:
         launch.errors.setdefault("aborted", line)
 
 
-def _read_status(path: Path) -> dict[str, Any]:
-    try:
-        status = parse_json("\n".join(log_lines(str(path))), str(path))
-    except json.JSONDecodeError:
-        return {}
-    if not isinstance(status, dict):
-        return {}
-    check_version(status.get("version"), STATUS_VERSION, str(path))
-    return status
-
-
 def read_abort(timeline: Timeline) -> Abort | None:
-    aborts = [event.value for event in timeline.incidents if event.value["kind"] == Aborted.kind]
+    aborts = timeline.of_kind("abort")
     if not aborts or "aborted" not in timeline.last.errors:
         return None
-    record = aborts[-1]
+    record = aborts[-1].value
     if "advice" not in record:
-        return _from_report(str(record["message"]))
+        return _from_report(record["message"])
     advice = " ".join(record["advice"])
     return Abort(advice, record.get("last_good_checkpoint"), record.get("next_base_lr"))
 

@@ -34,8 +34,8 @@ def _marks(diagnosis: Diagnosis) -> list[Mark]:
     restarts = [timeline.points[resume.first] for resume in timeline.resumes[-_MOST_MARKS:]]
     marks = [Mark("restart", point.step, f"In {point.place}") for point in restarts]
     for kind in ("rollback", "rate_cut", "precision_change", "quarantine"):
-        incidents = [i for i in timeline.incidents if i.value["kind"] == kind][-_MOST_MARKS:]
-        marks += [Mark(kind, i.step, str(i.value["message"])) for i in incidents]
+        incidents = timeline.of_kind(kind)[-_MOST_MARKS:]
+        marks += [Mark(kind, i.step, i.value["message"]) for i in incidents]
     if onset := diagnosis.onset:
         marks.append(Mark("onset", onset.step, f"Trouble began after {onset.place}"))
     return sorted(marks, key=lambda mark: mark.step)

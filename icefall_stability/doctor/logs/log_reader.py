@@ -5,18 +5,19 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ...events import Aborted, Finished, GoingOn, Hung, Preempted
 from . import messages
-from .crashes import ENDING_INCIDENTS, crash_kind
-from .records import Record, log_lines, split_records
+from .crashes import crash_kind, raised_in
+from .records import Record, split_records
 from .series import BatchLine, LogLine, RankLog, Reading
+from .text_files import text_lines
 
 _MOST_LINES = 60_000  # kept over all starts and ranks; beyond it they are thinned
 _MOST_STARTS = 2_000
 _QUOTED = 500  # characters kept of a line
 
-_SAVE = re.compile(r"Sav(?:ing|ed)\s*(?:checkpoint\s*)?(?:to)?\s*(.*?(?:epoch|checkpoint)-\d+\.pt)")
-_LOAD = re.compile(r"(?:Loading|Resum|Continu).*?((?:epoch|checkpoint)-\d+\.pt)")
+_CHECKPOINT = re.compile(r"(?:epoch|checkpoint)-\d{1,12}\.pt")
+_SAVE = re.compile(rf"Sav(?:ing|ed)\s*(?:checkpoint\s*)?(?:to)?\s*(.*?{_CHECKPOINT.pattern})")
+_LOAD = re.compile(rf"(?:Loading|Resum|Continu).*?({_CHECKPOINT.pattern})")
 _HARMLESS_TRACEBACK = re.compile("Exception ignored|--- Logging error ---|Exception in thread")
 _ANOTHER_PROGRAM = re.compile(r"(?i)(?:decoding|infer\w*|evaluation) started|started decoding")
 _SCRIPT = r"(?:pre)?(?:train|finetune)(?![a-z]|_bpe)[\w-]*\.py"
@@ -44,7 +45,7 @@ class LogReader:
         self._latest: RankLog | None = None
         self._without_k2: LogLine | None = None
         self._training, self._trained, logged = True, False, False
-        for record in split_records(log_lines(path)):
+        for record in split_records(text_lines(path)):
             if record.start is not None:
                 logged = True
                 self._read_message(record)
@@ -76,20 +77,26 @@ class LogReader:
             return
         start = self._latest = self._open.get(record.rank) or self._begin(record.rank, line)
         self._trained = self._trained or bool(_TRAINING_LOGGER.search(text, 0, record.start or 0))
-        if message.startswith("Epoch"):
-            if batch := messages.parse_batch(message):
-                self._add_batch(start, batch, line)
-            elif losses := messages.parse_validation(message):
-                self._add(start, start.validations, losses.total, line, losses.terms)
-                start.errors.pop(Hung.kind, None)
+        if batch := messages.parse_batch(message):
+            self._add_batch(start, batch, line)
+        elif validation := messages.parse_validation(message):
+            name, losses = validation
+            self._add(start, start.validations, losses.total, line, losses.terms, name)
+            start.errors.pop("hang", None)
         elif message.startswith("Clipping_scale"):
             self._add(start, start.norms, messages.parse_median_norm(message), line)
+        elif message.startswith("The sum of"):
+            self._add_inf_check(start, line)
+        elif message.startswith(("Not all losses are finite", "Your loss contains inf")):
+            start.dropped_losses = line._replace(text=record.lines[0][:_QUOTED])
         elif message.startswith("Whitening") and "metric=nan" in message:
             start.nan_activations = line
         elif message.startswith("Grad scale"):
             self._add(start, start.small_scales, messages.parse_small_scale(message), line)
         elif message.startswith(("{", "params")):
             start.params.update(messages.parse_params(message))
+            start.token_files.update(messages.parse_token_files(message))
+            start.first_step = start.first_step or int(start.params.get("start_batch", 0))
             start.interval = int(start.params.get("log_interval", 0)) or start.interval
         elif message.startswith("Done!"):
             start.finished = True
@@ -115,36 +122,48 @@ class LogReader:
     ) -> None:
         self._add(start, start.incidents, incident, line)
         kind, head = incident["kind"], line._replace(text=record.lines[0][:_QUOTED])
-        if kind == Finished.kind:
+        if kind == "verdict":
             start.verdict = head
-            start.errors.pop(Hung.kind, None)
-        elif kind == Aborted.kind:
+            start.errors.pop("hang", None)
+        elif kind == "abort":
             incident["message"] = "\n".join(record.lines).partition(f"{incident['step']}: ")[2]
             start.errors.setdefault("aborted", head)
-        elif kind in ENDING_INCIDENTS:
+        elif kind in ("dead_device", "hang"):  # the end of the run, unless training follows
             self._note_error(start, kind, head)
-        elif kind == Preempted.kind:
+        elif kind == "preempted":
             start.preempted = head
             if saved := _SAVE.search(record.lines[0]):
                 self._add(start, start.saves, saved[1], head)
-        elif kind == GoingOn.kind and start.params.get("start_batch"):
-            start.params["start_batch"] = 0  # the guard has loaded a later checkpoint
+        elif kind == "going_on":  # the guard's checkpoint wins over the flags
+            found = _CHECKPOINT.search(incident["message"])
+            start.loaded, start.first_step = found[0] if found else None, incident["step"]
+
+    def _add_inf_check(self, start: RankLog, line: LogLine) -> None:
+        """A non-finite value spreads to every later module, so only the first one tells."""
+        if found := messages.parse_inf_check(line.text):
+            module, what = found
+            if not any((r.step, r.value) == (start.step, what) for r in start.inf_checks[-2:]):
+                self._add(start, start.inf_checks, what, line, {}, module)
 
     def _read_loose_lines(self, record: Record) -> None:
-        harmless, frame = False, ""
+        harmless, origin = False, ""
         for number, text in record.loose_lines():
             if 'File "' in text:
-                frame = text
+                origin = raised_in(text, origin)
                 self._trained |= bool(_TRAINING_FRAME.search(text))
+            elif "Traceback (most" in text:
+                origin = ""
             if _HARMLESS_TRACEBACK.search(text):
                 harmless = True
             elif harmless:
                 harmless = crash_kind(text) in (None, "crash")
             elif "k2" in text and _WITHOUT_K2.search(text):
                 self._without_k2 = LogLine(self._file, number, text.strip()[:_QUOTED])
-            elif kind := crash_kind(text, frame):
+            elif kind := crash_kind(text, origin):
                 line = LogLine(self._file, number, text.strip()[:_QUOTED])
-                self._note_error(self._latest or self._begin(None, line), kind, line)
+                start = self._latest or self._begin(None, line)
+                self._note_error(start, kind, line)
+                self._add_inf_check(start, line)  # icefall's older hooks raise
 
     def _note_error(self, start: RankLog, kind: str, line: LogLine) -> None:
         if kind == "crash" and start.small_scales and start.small_scales[-1].value < 1e-5:
@@ -168,10 +187,10 @@ class LogReader:
         return start
 
     def _add(
-        self, start: RankLog, kept: list[Reading], value: Any, line: LogLine, *terms: Any
+        self, start: RankLog, kept: list[Reading], value: Any, line: LogLine, *details: Any
     ) -> None:
         if value is not None:
-            kept.append(Reading(start.step, value, line, *terms))
+            kept.append(Reading(start.step, value, line, *details))
             self._kept += 1
             self._trained = True
 

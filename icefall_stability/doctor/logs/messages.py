@@ -8,8 +8,6 @@ from functools import lru_cache
 from sys import intern
 from typing import Any, NamedTuple
 
-from ...events import Would
-
 _NUMBER = r"(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 _TERM = re.compile(rf"\b(\w+)={_NUMBER}(?=[,\s\]]|$)")
 _NOT_A_LOSS = re.compile(
@@ -18,19 +16,23 @@ _NOT_A_LOSS = re.compile(
 _MAIN_TERMS = ("loss", "generator_loss", "tot_loss")  # a GAN has several: take its generator's
 _GLOBAL_BATCH = re.compile(r"global_batch_idx:\s*(\d{1,12}),")
 _BATCH = re.compile(r"Epoch\s*(\d{1,9}),\s*batch\s*(\d{1,12}),")
-_BRACKETS = re.compile(r"\b(\w*)loss\[([^\]]*)\]")
+_BRACKETS = re.compile(r"\b(\w*)loss\[([^\[\]]*)\]")
 _OLD_BATCH = re.compile(rf"batch\s*avg\s*loss:?\s*{_NUMBER},.*?total\s*avg\s*loss:?\s*{_NUMBER},")
-_VALIDATION = re.compile(r"Epoch\s*\d+,\s*(?:\w+:\s*\d+,\s*)*valid")
+_VALIDATION = re.compile(
+    r"(?:Validation\s*on\s*(.{1,100}?):\s*)?Epoch\s*\d+,\s*(?:\w+:\s*\d+,\s*)*valid"
+)
 _OLD_VALIDATION = re.compile(rf"valid\s*loss:?\s*{_NUMBER},")
 _LR = re.compile(r"lr(?:_g)?:\s*(\d\.\d+e[-+]\d\d|\d\.\d+(?=,))")
 _SCALE = re.compile(r"grad_scale:\s*(\d+\.?\d*(?:e[-+]\d\d)?)")
 _NORM = re.compile(rf"grad_norm:\s*{_NUMBER}")
 _QUARTILES = re.compile(r"grad-norm\s*quartiles\s*(?:\d\.\d+e[-+]\d\d\s*){2}(\d\.\d+e[-+]\d\d)")
 _SMALL_SCALE = re.compile(rf"Grad\s*scale\s*is\s*small:\s*{_NUMBER}")
-_INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d+):\s*")
-_BACK_TO = re.compile(r"Back\s*to\s*step\s*(\d+),")
+_INCIDENT = re.compile(r"Stability\s*guard:\s*(\w+?)\s*at\s*step\s*(\d{1,12}):\s*")
+_BACK_TO = re.compile(r"Back\s*to\s*step\s*(\d{1,12}),")
 _RATES = re.compile(rf"base_lr\s*{_NUMBER}\s*->\s*{_NUMBER}(?:,|\.(?!\d))")
 _PARAM = re.compile(r"""["'](\w+)["']:\s*(?:(\d{1,12}\.?\d*(?:e-\d+)?)|([^\s,}]+))""")
+_TOKEN_FILE = re.compile(r"""["'](bpe_model|tokens|lang_dir)["']:\s*(?:\w+\()?["']([^"']+)""")
+_INF_CHECK = re.compile(r"The\s*sum\s*of\s*(\S+)\.(output|grad|param_grad)\S*\s*is\s*not\s*finite")
 _UNSET = ("None", "null", "False", "false", "''", '""')
 
 
@@ -73,27 +75,30 @@ def parse_batch(message: str) -> Batch | None:
     else:
         return None
     tail = message[message.rfind("frames") + 1 :]
-    scale = _number(_SCALE, tail) or None  # 0.0 is what is left of a line cut off in 0.0625
-    lr, norm = _number(_LR, tail), _number(_NORM, tail)
+    lr, scale, norm = _number(_LR, tail), _number(_SCALE, tail), _number(_NORM, tail)
     return Batch(
         int(head[1]), int(head[2]), loss, totals, lr, scale, norm, _number(_GLOBAL_BATCH, message)
     )
 
 
-def parse_validation(message: str) -> Losses | None:
-    """icefall leaves the loss out if every batch was non-finite: that is NaN.
+def parse_validation(message: str) -> tuple[str, Losses] | None:
+    """The dev set's name, which only fine-tuning scripts give, and its losses.
 
-    >>> parse_validation("Epoch 2, global_batch_idx: 9, validation: loss=0.5, acc=0.9, over 7")
-    Losses(total=0.5, terms={})
+    icefall leaves the loss out if every batch was non-finite: that is NaN.
+
+    >>> parse_validation("Validation on giga: Epoch 2, validation: loss=0.5, acc=0.9, over 7")
+    ('giga', Losses(total=0.5, terms={}))
     """
-    if not _VALIDATION.match(message):
+    head = _VALIDATION.match(message)
+    if not head:
         return None
-    terms, over, _ = message.partition("over")
+    name = head[1] or ""
+    terms, over, _ = message[head.end() :].partition("over")
     if not over:
         old = _number(_OLD_VALIDATION, message)
-        return None if old is None else Losses(old, {})
+        return None if old is None else (name, Losses(old, {}))
     losses = _losses(terms)
-    return Losses(math.nan, {}) if losses.total is None else losses
+    return name, Losses(math.nan, {}) if losses.total is None else losses
 
 
 def parse_median_norm(message: str) -> float | None:
@@ -103,7 +108,7 @@ def parse_median_norm(message: str) -> float | None:
 
 def parse_small_scale(message: str) -> float | None:
     scale = _number(_SMALL_SCALE, message)
-    return scale if scale and scale < 0.01 else None  # any other was cut off
+    return scale if scale is not None and 0 <= scale < 0.01 else None  # any other was cut off
 
 
 def parse_params(message: str) -> dict[str, float]:
@@ -117,6 +122,27 @@ def parse_params(message: str) -> dict[str, float]:
     }
 
 
+def parse_token_files(message: str) -> dict[str, str]:
+    """The settings that say which tokens a script uses.
+
+    >>> parse_token_files("{'lang_dir': PosixPath('data/lang_char'), 'tokens': None}")
+    {'lang_dir': 'data/lang_char'}
+    """
+    return dict(_TOKEN_FILE.findall(message))
+
+
+def parse_inf_check(message: str) -> tuple[str, str] | None:
+    """The module or parameter that ``--inf-check`` names, and which of its values is not finite.
+
+    >>> parse_inf_check("The sum of module.encoder.layers.1.output[0] is not finite")
+    ('encoder.layers.1', 'output')
+    """
+    found = _INF_CHECK.search(message)
+    if not found:
+        return None
+    return found[1].removeprefix("module."), "output" if found[2] == "output" else "gradient"
+
+
 def parse_incident(message: str) -> dict[str, Any] | None:
     """One of the guard's warnings, with as much of its record as the words tell.
 
@@ -128,7 +154,7 @@ def parse_incident(message: str) -> dict[str, Any] | None:
     if not head:
         return None
     incident = {"kind": head[1], "step": int(head[2]), "message": message[head.end() :][:500]}
-    if incident["kind"] == Would.kind:  # its words are those of a remedy that was not applied
+    if incident["kind"] == "would":  # its words are those of a remedy that was not applied
         return incident
     if back := _BACK_TO.search(message):
         incident["to_step"] = int(back[1])

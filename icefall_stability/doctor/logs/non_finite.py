@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from itertools import takewhile
 
+from ..terminal import count
 from .crashes import CHECK_DATA
-from .findings import FAILED, WARNING, Finding
+from .findings import FAILED, NOTE, WARNING, Finding
 from .series import BatchLine, RankLog, Reading, Series
 
 
@@ -62,6 +64,38 @@ def _is_dead(points: list[BatchLine], run: int, validations: list[Reading]) -> b
     if not before or before[-1].epoch != last.epoch or first.batch < 300:
         return run > 1
     return run > 1 or (last.tot_loss or math.inf) < 0.85 * (before[-1].tot_loss or 0.0)
+
+
+def find_dropped_losses(start: RankLog) -> Finding | None:
+    """The recipe left these out of the losses that it logs."""
+    if start.dropped_losses is None:
+        return None
+    message = "The script met cuts whose loss is NaN or infinite."
+    return Finding("non_finite_loss", WARNING, message, f"{CHECK_DATA}.", (start.dropped_losses,))
+
+
+def find_non_finite_module(series: Series) -> Finding | None:
+    """Where ``--inf-check`` most often saw a non-finite value first."""
+    outputs = [reading for reading in series.inf_checks if reading.value == "output"]
+    readings = outputs or series.inf_checks
+    if not readings:
+        return None
+    module, times = Counter(reading.name for reading in readings).most_common(1)[0]
+    first = next(reading for reading in readings if reading.name == module)
+    message = (
+        f"--inf-check saw NaN or infinity first in the {first.value} of {module}"
+        f" ({times:,} of {count(len(readings), 'time')}, from about step {first.step:,})."
+    )
+    if readings[0].name != module:  # once the weights are NaN, the first module always is too
+        message += f" The very first time, it was in {readings[0].name}."
+    if not outputs:
+        message += " In fp16 that is normal now and then: the scaler skips such a step."
+        return Finding("non_finite_module", NOTE, message, "", (first.line,))
+    advice = (
+        "If that is the model's first module, its input is bad: run `icefall-stability check-data"
+        " --read-data`. A later one has overflowed: lower the rate, or train in bf16 or fp32."
+    )
+    return Finding("non_finite_module", WARNING, message, advice, (first.line,))
 
 
 def find_late_nan(start: RankLog) -> Finding | None:

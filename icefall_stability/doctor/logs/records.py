@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from ...files import CutOff, read_lines
-
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
-_HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d+)/\d+\) ?)?")
+_HEAD = re.compile(r"\[[\w.-]+\.py:\d+\] ?(?:\((\d{1,9})/\d+\) ?)?")
 _LEVEL = re.compile(r"(?:INFO|WARNING|ERROR|CRITICAL|DEBUG) *$")
 _HEADLESS = re.compile(
     r"Epoch \d+, (?:batch|valid|global_batch_idx)|Training started|Grad scale is small"
+    r"|Validation on .{1,100}: Epoch|(?<!Error: )The sum of \S+ is not finite|Not all losses are"
     r"|Stability guard:|Done!\s*$|Saving checkpoint to|Clipping_scale="
     r"|(?<!: )\{(?:$|'best_train_loss)"
 )
 _LAUNCHER_RANK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
-_RANK = re.compile(r"(?:\[rank|\[default|\()(\d+)(?:\]:|/\d+\) $)")
+_RANK = re.compile(r"(?:\[rank|\[default|\()(\d{1,9})(?:\]:|/\d+\) $)")
 _MOST_LINES = 500  # in a record; the parameters, as JSON, take about 150
 _KEPT_CHARACTERS = 20_000  # of a line; the parameters, on one line, take about 5,000
 
@@ -82,12 +80,6 @@ def split_records(lines: Iterable[str]) -> Iterator[Record]:
         record = Record(number, [line], start, rank)
     if record:
         yield record
-
-
-def log_lines(path: str) -> Iterator[str]:
-    """As much of a log as can be read, without the NULs that a kill or a rotation leaves."""
-    with suppress(CutOff):
-        yield from read_lines(path, ignore="\0")
 
 
 def _find_message(line: str) -> tuple[int | None, int | None]:

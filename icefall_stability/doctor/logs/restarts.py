@@ -19,7 +19,7 @@ _RATE_RISE, _RATE_FALL, _LOSS_RISE = 1.15, 0.6, 1.25
 def find_at_restarts(timeline: Timeline) -> Iterator[Finding]:
     """The latest finding of each kind."""
     found = {}
-    remedies = [e.step for e in timeline.incidents if e.value["kind"] in ("rollback", "rate_cut")]
+    remedies = [incident.step for incident in timeline.of_kind("rollback", "rate_cut")]
     for resume in timeline.resumes:
         before = timeline.points[max(0, resume.first - 5) : resume.first]
         after = timeline.points[resume.first : resume.first + 3]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +60,13 @@ class Reading(NamedTuple):
     line: LogLine
     terms: Mapping[str, float] = {}
     """The parts of a validation loss."""
+    name: str = ""
+    """The dev set, where a script has several; or the module that ``--inf-check`` names."""
+
+
+def finite(readings: Iterable[Reading]) -> list[Reading]:
+    """icefall logs some NaN losses as 0, so those are left out too."""
+    return [reading for reading in readings if 0 < reading.value < math.inf]
 
 
 @dataclass
@@ -71,6 +79,19 @@ class Series:
     small_scales: list[Reading] = field(default_factory=list)
     saves: list[Reading] = field(default_factory=list)
     incidents: list[Reading] = field(default_factory=list)
+    inf_checks: list[Reading] = field(default_factory=list)
+    """After each batch line, the first non-finite ``"output"`` and the first ``"gradient"``."""
+
+    def dev_sets(self) -> dict[str, list[Reading]]:
+        """The validation losses of each dev set, by its name."""
+        sets: dict[str, list[Reading]] = {}
+        for reading in self.validations:
+            sets.setdefault(reading.name, []).append(reading)
+        return sets
+
+    def of_kind(self, *kinds: str) -> list[Reading]:
+        """The guard's incidents of these kinds."""
+        return [incident for incident in self.incidents if incident.value["kind"] in kinds]
 
     def lists(self) -> list[list[Any]]:
         return [
@@ -80,6 +101,7 @@ class Series:
             self.small_scales,
             self.saves,
             self.incidents,
+            self.inf_checks,
         ]
 
 
@@ -90,8 +112,11 @@ class RankLog(Series):
     rank: int | None = None
     first_line: LogLine | None = None
     params: dict[str, Any] = field(default_factory=dict)
+    token_files: dict[str, str] = field(default_factory=dict)
     loaded: str | None = None
     """The checkpoint that it began from."""
+    first_step: int = 0
+    """That checkpoint's step, if the log gives it."""
     pretrained: bool = False
     """Whether it loaded weights from anywhere, or is a fine-tuning script."""
     without_k2: LogLine | None = None
@@ -101,6 +126,8 @@ class RankLog(Series):
     survived: dict[str, LogLine] = field(default_factory=dict)
     nan_activations: LogLine | None = None
     """Zipformer's sign of them, if no batch line followed."""
+    dropped_losses: LogLine | None = None
+    """The warning of the older transducer recipes, which leave non-finite losses out."""
     announced: bool = False
     """Whether "Training started" was seen; a few lines may come before it."""
     finished: bool = False

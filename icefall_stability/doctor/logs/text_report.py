@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from ..terminal import WIDTH, count, wrap
 from .diagnosis import Diagnosis
-from .findings import Finding
-from .series import LogLine
+from .findings import WARNING, Finding
+from .series import LogLine, finite
 from .timeline import file_name
+from .wrong_output import OUTPUT_FAULTS
 
 _HEADLINES = {
     "healthy": "no crash, and no lasting rise of the loss",
@@ -25,6 +26,11 @@ _DETAIL = re.compile(r"(?<=\[loss=)([^,\]]+)[^\]]*| batch size: \d+,")
 
 
 def headline(diagnosis: Diagnosis) -> str:
+    for gravest in diagnosis.findings[:1]:
+        if gravest.severity == WARNING:
+            return f"{_HEADLINES[diagnosis.status]}, but see the warnings"
+        if gravest.kind in OUTPUT_FAULTS:
+            return "the model's output is of no use"
     return _HEADLINES[diagnosis.status]
 
 
@@ -51,19 +57,27 @@ def facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
         parts.append("a log this long is judged on a sample of its older lines")
     rows = [("Run", "; ".join(parts))]
 
+    if changes := [
+        f"from {values[0].value:.4g} to {values[-1].value:.4g}" + (name and f" on {name}")
+        for name, readings in timeline.dev_sets().items()
+        if len(values := finite(readings)) > 1
+    ]:
+        rows.append(("Validation", "; ".join(changes)))
+    if rates := [(d.rate, d.name) for d in diagnosis.run.decodings if d.rate is not None]:
+        rows.append(("Lowest error rate", "{:g}% on {}".format(*min(rates))))
     if onset:
         time = f", at {onset.line.time}" if onset.line.time else ""
         rows.append(("Trouble began", f"after {onset.place} (about step {onset.step:,}){time}"))
     if checkpoint:
         seen = "its weights are finite" if checkpoint.state == "finite" else "named in the log"
         rows.append(("Last good checkpoint", f"{checkpoint.path} ({seen})"))
-    elif diagnosis.in_trouble:
+    elif diagnosis.needs_restart:
         when = "from before the trouble" if onset else "to go on from"
         rows.append(("Last good checkpoint", f"found none {when}"))
     changes = [shlex.join(diagnosis.flags)] if diagnosis.flags else []
     if checkpoint and changes:
         rows.append(("Go on with", changes[0]))
-    elif not checkpoint and (changes or onset):
+    elif not checkpoint and diagnosis.needs_restart and (changes or onset):
         rows.append(("Start again with", " and ".join([*changes, "a new exp dir"])))
     return rows
 

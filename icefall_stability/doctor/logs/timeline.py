@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -9,10 +10,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ...events import Hung, Would
 from .series import LogLine, RankLog, Reading, Series
 
 _SAME_LAUNCH_SECONDS = 600
+_BEGINS_TRAINED = re.compile(r"finetune|pretrained|init_ckpt|^checkpoint$")
 
 
 class Resume(NamedTuple):
@@ -35,6 +36,8 @@ class Timeline(Series):
     resumes: list[Resume] = field(default_factory=list)
     discarded_saves: set[str] = field(default_factory=set)
     ranks: int = 1
+    counts_all_steps: bool = True
+    """False if the log begins in mid-run, and no checkpoint tells at which step."""
 
     @property
     def last(self) -> RankLog:
@@ -45,15 +48,30 @@ class Timeline(Series):
         return next((launch for launch in reversed(self.launches) if launch.points), RankLog())
 
     @property
+    def from_scratch(self) -> bool:
+        """Whether this history begins with an untrained model."""
+        origin = self.origin
+        loads = any(value for key, value in origin.params.items() if _BEGINS_TRAINED.search(key))
+        return self.opens_the_run and not (loads or origin.pretrained)
+
+    @property
+    def opens_the_run(self) -> bool:
+        return bool(self.points) and self.points[0].epoch <= 1 and not self.origin.first_step
+
+    @property
     def guarded(self) -> bool:
         """Whether a guard is known to have acted; one that only watches leaves a stock run."""
         kinds = {event.value["kind"] for event in self.last_trained.incidents or self.incidents}
-        return bool(kinds or self.last.verdict) and Would.kind not in kinds
+        return bool(kinds or self.last.verdict) and "would" not in kinds
+
+    def end_of(self, epoch: int) -> int:
+        """The step after the last line of this epoch, or of an earlier one."""
+        return next((p.step + 1 for p in reversed(self.points) if p.epoch <= epoch), 0)
 
     @property
     def since_rollback(self) -> Series:
         """What tells of the model as it is now: the lines since the guard last went back."""
-        rollbacks = [e for e in self.incidents if e.value["kind"] == "rollback"]
+        rollbacks = self.of_kind("rollback")
         if not rollbacks:
             return self
         after = rollbacks[-1].step
@@ -116,23 +134,30 @@ def _merge(ranks: list[RankLog]) -> RankLog:
         outlived = not other.points and bool(lead.points) and other.rank is None
         for kind, line in other.errors.items():
             # A rank that logs no batches leaves no sign that its hang has passed.
-            passed = kind == Hung.kind and (finished or trained_until > (line.time or "~"))
+            passed = kind == "hang" and (finished or trained_until > (line.time or "~"))
             (lead.survived if outlived or passed else lead.errors).setdefault(kind, line)
         lead.verdict = lead.verdict or other.verdict
         lead.preempted = lead.preempted or other.preempted
         lead.without_k2 = lead.without_k2 or other.without_k2
         lead.params = {**other.params, **lead.params}
         lead.small_scales = lead.small_scales or other.small_scales
+        lead.inf_checks = lead.inf_checks or other.inf_checks
+        lead.dropped_losses = lead.dropped_losses or other.dropped_losses
         lead.saves = lead.saves or other.saves
         lead.incidents = lead.incidents or other.incidents
     lead.finished = finished
+    if any(start.of_kind("signal", "preempted") for start in ranks):
+        # The guard gives NaN for a validation that a signal cut short.
+        lead.validations = [
+            v for v in lead.validations if v.step < lead.step or 0 < abs(v.value) < math.inf
+        ]
     return lead
 
 
 def _append(timeline: Timeline, launch: RankLog) -> None:
     if launch.points:
         base = _rewind(timeline, launch)
-        shift = base - launch.points[0].step if base is not None else _shift_from_saves(launch)
+        shift = base - launch.points[0].step if base is not None else 0
         if timeline.points:
             before = timeline.last_trained.params
             timeline.resumes.append(Resume(len(timeline.points), before, launch.params))
@@ -147,15 +172,14 @@ def _append(timeline: Timeline, launch: RankLog) -> None:
         if items:
             lowest = kept[-1].step if kept else 0
             kept += [item._replace(step=max(lowest, item.step + shift)) for item in items]
-    for event in launch.incidents:
-        if event.value["kind"] == "rollback":
-            # The guard has moved aside the checkpoints of the steps that it undid.
-            back_to = event.step + shift - event.value["step"] + event.value.get("to_step", 0)
-            timeline.saves[:] = [
-                save
-                for save in timeline.saves
-                if save.step <= back_to or not _written_before(save.line, event.line)
-            ]
+    for event in launch.of_kind("rollback"):
+        # The guard has moved aside the checkpoints of the steps that it undid.
+        back_to = event.step + shift - event.value["step"] + event.value.get("to_step", 0)
+        timeline.saves[:] = [
+            save
+            for save in timeline.saves
+            if save.step <= back_to or not _written_before(save.line, event.line)
+        ]
 
 
 def _written_before(first: LogLine, second: LogLine) -> bool:
@@ -165,9 +189,8 @@ def _written_before(first: LogLine, second: LogLine) -> bool:
 def _rewind(timeline: Timeline, launch: RankLog) -> int | None:
     """Drop what followed the launch's checkpoint. Returns the step of its first line, if known."""
     first = launch.points[0]
-    start_batch = int(launch.params.get("start_batch", 0))
-    name = f"checkpoint-{start_batch}.pt" if start_batch else launch.loaded
-    saved = [save.step for save in timeline.saves if file_name(save.value) == name]
+    names = (launch.loaded, f"checkpoint-{launch.first_step}.pt")
+    saved = [save.step for save in timeline.saves if file_name(save.value) in names]
     before = [p for p in timeline.points if (p.epoch, p.batch) < (first.epoch, first.batch)]
     earlier = timeline.last_trained.params
     base: int | None = None
@@ -175,8 +198,8 @@ def _rewind(timeline: Timeline, launch: RankLog) -> int | None:
         pass  # VALL-E's second stage trains another decoder, with a loss of its own
     elif saved:
         base = saved[-1]
-    elif start_batch:
-        base = start_batch
+    elif launch.first_step:
+        base = launch.first_step
     elif before:
         base = before[-1].step_of(first.epoch, first.batch, launch.interval)
 
@@ -187,17 +210,10 @@ def _rewind(timeline: Timeline, launch: RankLog) -> int | None:
         items[:] = [item for item in items if base is not None and item.step <= base]
     timeline.incidents[:] = incidents
     timeline.resumes = [r for r in timeline.resumes if r.first < len(timeline.points)]
+    for last in timeline.points[-1:]:
+        if last.epoch == first.epoch and 0 < first.batch - last.batch <= launch.interval:
+            return last.step + first.batch - last.batch  # this script's batch numbers go on
     return base
-
-
-def _shift_from_saves(launch: RankLog) -> int:
-    """For a log that begins in mid-run, checkpoint-N.pt tells the step."""
-    if launch.points[0].epoch > 1:
-        for save in launch.saves:
-            step = checkpoint_step(save.value)
-            if step is not None:
-                return max(0, step - save.step - launch.interval // 2)
-    return 0
 
 
 def checkpoint_step(path: str) -> int | None:
