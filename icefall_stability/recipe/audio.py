@@ -14,7 +14,7 @@ class BadAudio(InputError):
     """One audio file cannot be used."""
 
     def __init__(self, path: Path | str, cause: object) -> None:
-        reason = str(cause).strip().partition("\n")[0] or repr(cause)
+        reason = str(cause).strip().partition("\n")[0].removesuffix(". Details:") or repr(cause)
         super().__init__(path, reason)
 
     def __str__(self) -> str:

@@ -112,6 +112,7 @@ class _FiniteFbank(Fbank):
     """lilcom would store NaN as ordinary numbers."""
 
     def extract(self, samples: Any, sampling_rate: int) -> Any:
-        if not np.isfinite(samples).all():
-            raise ValueError("it has NaN or infinite samples")
-        return super().extract(samples, sampling_rate)
+        features = super().extract(samples, sampling_rate)
+        if not np.isfinite(features).all():
+            raise ValueError("it has NaN, infinite or huge samples")
+        return features

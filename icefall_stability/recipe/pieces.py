@@ -11,6 +11,7 @@ from scipy import ndimage
 _LONGEST = 3600
 """Just over LibriSpeech's longest utterance."""
 _PAUSE = 30
+_GAP = 10
 _MARGIN = 20
 """Of a pause, kept beside the speech."""
 
@@ -34,17 +35,21 @@ def pieces(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     for block in blocks:
         rest = np.concatenate([rest, block])
         while len(rest) > _LONGEST:
-            start = _LONGEST // 2
-            end = start + int(_levels(rest[start:_LONGEST], _PAUSE).mean(1).argmin())
+            end = _LONGEST // 2 + _quietest(rest[_LONGEST // 2 : _LONGEST])
             yield from _between_pauses(rest[:end])
             rest, is_long = rest[end:], True
     yield from _between_pauses(rest) if is_long else [rest]
 
 
+def _quietest(features: np.ndarray) -> int:
+    """The middle of a pause, or in speech with no pause, of a shorter gap."""
+    return int((_levels(features, _PAUSE) + _levels(features, _GAP)).mean(1).argmin())
+
+
 def _between_pauses(features: np.ndarray) -> list[np.ndarray]:
     """Long pauses are left out: they skew the mean by which DeepSpeech2 normalizes its input."""
     floor = _levels(features, _PAUSE).min(0)
-    is_quiet = (_levels(features, 10) < floor + _OVER_FLOOR).all(1)
+    is_quiet = (_levels(features, _GAP) < floor + _OVER_FLOOR).all(1)
     is_pause = ndimage.binary_opening(is_quiet, np.ones(_PAUSE))
     is_kept = ndimage.binary_dilation(~is_pause, iterations=_MARGIN)
     is_kept &= ~(is_pause & (features.mean(1) < _NO_SIGNAL))
