@@ -69,6 +69,8 @@ for checkpoint in "$exp_dir"/epoch-*.pt "$exp_dir"/checkpoint-*.pt; do
     fail "$exp_dir began with --model $began. For $model, give a new --work-dir or --exp-dir."
   break
 done
+[[ $pretrained -ef $exp_dir/pretrained.pt ]] &&
+  fail "stage 6 would overwrite $pretrained. Give a new --work-dir or --exp-dir to fine-tune it."
 # Only a Zipformer has weights of this name.
 if [[ -z $model && -f $pretrained ]] && grep -qF encoder_embed -- "$pretrained"; then
   model=zipformer

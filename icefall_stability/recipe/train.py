@@ -122,7 +122,7 @@ def _run(
             size = sum(map(torch.numel, trainer.model.parameters()))
             logging.info(f"Number of model parameters: {size}")
             trainer.run()
-        if settings.finetune_ckpt and not progress.best_step:
+        if settings.finetune_ckpt and progress.best_epoch and not progress.best_step:
             logging.warning(f"No validation loss was under that of {settings.finetune_ckpt}.")
         logging.info("Done!")
         if math.isfinite(progress.best_loss):
