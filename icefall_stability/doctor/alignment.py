@@ -13,6 +13,8 @@ from ..err import InputError
 
 LOSSES = ("ctc", "rnnt")
 DEFAULT_FRAME_SHIFT = 0.01
+LARGEST_TOKEN_FILE = 16_000_000
+"""Bytes. A BPE model of 250,000 pieces has 5 million."""
 
 _CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003134f"
 _SPACE_BESIDE_CJK = re.compile(f"(?<=[{_CJK}]) | (?=[{_CJK}])")
@@ -58,7 +60,7 @@ class Alignable:
         if not 0 < frame_shift < 1:
             raise InputError(f"frame_shift is {frame_shift}; give it in seconds, such as 0.01.")
         if isinstance(tokenizer, (str, os.PathLike)):
-            tokenizer = _load_bpe(os.fspath(tokenizer))
+            tokenizer = load_bpe(os.fspath(tokenizer))
         is_bpe = hasattr(tokenizer, "encode_as_pieces")
         if not (tokenizer is None or is_bpe or callable(tokenizer)):
             raise InputError(
@@ -134,13 +136,22 @@ class _WordSizes(dict):
         return size
 
 
-def _load_bpe(path: str) -> Any:
+def check_token_file(path: str) -> None:
+    if not os.path.isfile(path):
+        raise InputError(f"there is no BPE model or tokens.txt at {path}.")
+    if os.path.getsize(path) > LARGEST_TOKEN_FILE:
+        raise InputError(
+            f"{path} is larger than {LARGEST_TOKEN_FILE:,} bytes, the limit for a BPE model or"
+            " a tokens.txt. Check that this is the right file."
+        )
+
+
+def load_bpe(path: str) -> Any:
     try:
         import sentencepiece
     except ImportError:
         raise InputError("a BPE model needs sentencepiece: pip install sentencepiece") from None
-    if not os.path.isfile(path):
-        raise InputError(f"there is no BPE model at {path}.")
+    check_token_file(path)
     try:
         return sentencepiece.SentencePieceProcessor(model_file=path)
     except (OSError, RuntimeError, ValueError):

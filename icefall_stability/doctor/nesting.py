@@ -26,6 +26,10 @@ def parse_json(text: str, place: str) -> Any:
         pass
     except MemoryError:
         raise InputError(f"{place} does not fit in memory. Split it into shorter lines.") from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:  # Python's own limit on integers
+        raise InputError(f"{place} holds a number of thousands of digits. Correct it.") from None
     raise InputError(
         f"{place} is nested more than {DEEPEST} levels deep, the limit for JSON. Check that this"
         " is the right file."

@@ -12,6 +12,8 @@ from icefall_stability.err import InputError
 
 from .cuts import WORDS, make_cut, named
 
+pytestmark = pytest.mark.library
+
 
 @pytest.fixture(scope="module")
 def bpe_model(tmp_path_factory):

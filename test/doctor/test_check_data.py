@@ -14,6 +14,8 @@ from icefall_stability.doctor.data import check, loading
 
 from .cuts import make_corpus, make_cut, named
 
+pytestmark = pytest.mark.library
+
 TEXT = "THE QUICK BROWN FOX JUMPS OVER A LAZY DOG AND LOOKS AT THE SUN"
 
 
@@ -77,6 +79,37 @@ def test_every_planted_fault_is_named_and_errors_are_dropped(check_data):
     assert [cut.id for cut in cleaned] == [cut.id for cut in good + [c for _, c in warnings]]
     lost = sum(cut.duration for cut in errors.values() if cut.id != "nan")
     assert (report["cuts_dropped"], report["hours_dropped"]) == (9, pytest.approx(lost / 3600))
+
+
+def test_the_clean_copy_keeps_to_the_limits_on_duration(check_data):
+    cuts = [make_cut(f"{seconds} s", seconds, "DOG") for seconds in (0.9, 1, 20, 20.1)]
+    report = check_data(cuts, "--min-cut-duration", 1, "--max-cut-duration", 20, "--write-clean")
+    assert named(report) == {("0.9 s", "duration_limit"), ("20.1 s", "duration_limit")}
+    assert list(CutSet.from_file(report["files"][0]["cleaned"])) == cuts[1:3]
+
+
+@pytest.mark.parametrize(
+    "flags, total, warned",
+    [
+        ([], 300, True),
+        (["--world-size", 4, "--num-epochs", 100], 300, True),
+        (["--num-epochs", 200], 2000, False),
+        (["--num-epochs", 200, "--subsampling", "conformer"], 2000, True),
+    ],
+)
+def test_a_run_that_ends_inside_the_warm_up(check_data, flags, total, warned):
+    cuts = [make_cut(f"cut-{n}", 5, TEXT) for n in range(10)] + [make_cut("dropped")]
+    report = check_data(cuts, "--max-duration", 5, *flags)
+    assert report["steps"]["total"] == total
+    assert ((None, "short_run") in named(report)) == warned
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max-duration nan", "--num-epochs 3", "--min-cut-duration 5 --max-cut-duration 1"]
+)
+def test_flags_that_make_no_sense(capsys, flags):
+    assert main(["check-data", "cuts.jsonl", *flags.split()]) == 2
+    assert "-duration" in capsys.readouterr().err
 
 
 def test_swapped_transcripts_are_outliers_in_both_directions(check_data):
@@ -150,7 +183,9 @@ def test_a_truncated_gzip_keeps_what_came_before(check_data, tmp_path):
 @pytest.mark.parametrize(
     "text, reason",
     [(None, "No such file"), ("\n", "empty"), ('{"id": "a", "sources": []}', "recording")]
-    + [(jsonl([make_cut("none")]), "no copy was written")],
+    + [(jsonl([make_cut("none")]), "no copy was written")]
+    + [("\n" * 100_001, "limit"), ("[" + "9" * 5000 + "]", "cuts.jsonl")],
+    ids=["missing", "empty", "recordings", "all errors", "blank lines", "huge number"],
 )
 def test_unusable_input(tmp_path, capsys, text, reason):
     if text is not None:

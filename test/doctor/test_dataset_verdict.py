@@ -2,8 +2,10 @@
 
 import copy
 import gzip
+import functools
 import json
 import math
+import operator
 import random
 import subprocess
 import sys
@@ -26,7 +28,7 @@ from icefall_stability.cli import main
 
 from .cuts import make_corpus, named
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.library, pytest.mark.filterwarnings("ignore")]
 
 # lhotse's dataset lets these through, and the tokenizer, the loss or the weights pay for it.
 PAST_THE_DATASET = {"unalignable", "no_supervision", "empty_text", "silent", "non_finite"}
@@ -109,6 +111,20 @@ def test_an_error_exactly_when_the_dataset_raises(check_data, tmp_path, corpora,
     strategy = OnTheFlyFeatures(Fbank()) if corpus == "audio" else PrecomputedFeatures()
     path = tmp_path / "cuts.jsonl"
     assert disagreements(check_data, path, corpora[corpus], strategy, range(40)) == []
+
+
+@pytest.mark.parametrize("corpus", ["audio", "features", "mixed"])
+def test_no_value_in_any_field_ends_the_check(check_data, tmp_path, corpora, corpus):
+    good = json.loads(json.dumps(corpora[corpus][0].to_dict()))
+    lines = [good]
+    for *path, key in places(good):
+        for value in (10**400, 1e308, 1e-320, math.inf, True, [1], {"a": 1}, "\ud800"):
+            lines.append({**copy.deepcopy(good), "id": f"line-{len(lines)}"})
+            functools.reduce(operator.getitem, path, lines[-1])[key] = value
+    manifest = tmp_path / "cuts.jsonl"
+    manifest.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    report = check_data(manifest, "--max-duration", 100, "--write-clean")
+    assert math.isfinite(report["hours"]) and 0 < report["cuts_dropped"] < report["cuts"]
 
 
 @pytest.mark.parametrize("odd", [{"rate": 8000}, {"channels": 2}])

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...err import StabilityError
-from ..alignment import Alignable
 from .cut_faults import Inspected, inspect_line
 from .layouts import Layout, UsualLayout
 from .loading import Task, load_all
 from .manifest import Manifest
 from .outliers import Corpus
 from .problems import ERROR, WARNING, Fault, Problem
+from .transcripts import TextCheck
 from .workers import in_workers
 
 _CHUNK = 500  # lines that a worker is given at a time
@@ -41,7 +41,7 @@ class Checked:
     """By line and source: what becomes a problem once the source is known."""
     cleaned: Path | None = None
 
-    def add(self, cut_id: str | None, fault: Fault, line: int) -> None:
+    def add(self, cut_id: str | None, fault: Fault, line: int | None) -> None:
         self.problems.append(Problem(cut_id, *fault, self.manifest.path, line))
 
     def dropped(self) -> set[int]:
@@ -54,15 +54,32 @@ class Checked:
         seconds = [s for n, s in zip(self.corpus.lines, self.corpus.durations) if n in dropped]
         return seconds + [0.0] * (self.num_cuts - len(self.corpus.ids))
 
+    def kept_durations(self) -> list[float]:
+        """The seconds of each cut without an error."""
+        dropped = self.dropped()
+        return [s for n, s in zip(self.corpus.lines, self.corpus.durations) if n not in dropped]
+
+    def limit_durations(self, shortest: float, longest: float) -> None:
+        """Make each cut outside these limits an error, and no longer an outlier."""
+        outside = set()
+        for cut_id, line, seconds in zip(self.corpus.ids, self.corpus.lines, self.corpus.durations):
+            if not shortest <= seconds <= longest:
+                limit = f"under {shortest:g}" if seconds < shortest else f"over {longest:g}"
+                self.add(cut_id, Fault("duration_limit", ERROR, f"{seconds:g} s is {limit}"), line)
+                outside.add(line)
+        self.problems = [
+            p for p in self.problems if not (p.kind == "duration_outlier" and p.line in outside)
+        ]
+
 
 def check_manifests(
-    manifests: Sequence[Manifest], rule: Alignable | None, on_the_fly: bool, num_jobs: int
+    manifests: Sequence[Manifest], text_check: TextCheck | None, on_the_fly: bool, num_jobs: int
 ) -> list[Checked]:
-    """All the checks that need no audio or features. Without a rule, text is not looked at."""
+    """All the checks that need no audio or features."""
     results = [Checked(manifest, Corpus(manifest.path)) for manifest in manifests]
     seen: FirstSeen = {}
     jobs = min(num_jobs, sum(manifest.num_lines for manifest in manifests) // _CHUNK + 1)
-    for chunk, cuts in in_workers(partial(_inspect, rule), _chunks(manifests), jobs):
+    for chunk, cuts in in_workers(partial(_inspect, text_check), _chunks(manifests), jobs):
         if cuts is None:
             raise StabilityError("A worker was killed, probably for memory. Lower --num-jobs.")
         for line, cut in zip(chunk.lines, cuts):
@@ -72,12 +89,13 @@ def check_manifests(
     for result in results:
         manifest = result.manifest
         corpora[manifest.corpus].append(result)
+        _merge_custom_text(result)
         result.problems += result.corpus.problems()
         if manifest.damage:
             message = f"the file is cut short or damaged; later cuts are lost ({manifest.damage})"
             result.add(None, Fault("broken_line", ERROR, message), manifest.num_lines + 1)
     for shards in corpora.values():
-        _check_layouts(shards, on_the_fly, mono=rule is not None)
+        _check_layouts(shards, on_the_fly, mono=text_check is not None)
     return results
 
 
@@ -107,8 +125,8 @@ def _chunks(manifests: Sequence[Manifest]) -> Iterator[_Chunk]:
             yield _Chunk(index, manifest.shar, chunk)
 
 
-def _inspect(rule: Alignable | None, chunk: _Chunk) -> list[Inspected]:
-    return [inspect_line(text, rule, chunk.tars) for text in chunk.lines.values()]
+def _inspect(text_check: TextCheck | None, chunk: _Chunk) -> list[Inspected]:
+    return [inspect_line(text, text_check, chunk.tars) for text in chunk.lines.values()]
 
 
 def _note(result: Checked, line: int, cut: Inspected, seen: FirstSeen) -> None:
@@ -135,6 +153,15 @@ def _check_id(result: Checked, cut_id: str, line: int, seen: FirstSeen) -> None:
         severity = ERROR if other.corpus == manifest.corpus else WARNING
         place = f"on line {first}" if other is manifest else f"in {other.path}:{first}"
         result.add(cut_id, Fault("duplicate_id", severity, f"the same ID is {place}"), line)
+
+
+def _merge_custom_text(result: Checked) -> None:
+    """Where most cuts keep their text in a custom field, that is the file's form, and no error."""
+    places = Counter(p.message for p in result.problems if p.kind == "custom_text")
+    if 2 * sum(places.values()) > result.num_cuts:
+        result.problems = [p for p in result.problems if p.kind != "custom_text"]
+        message = f"in most cuts, {places.most_common(1)[0][0]}, and was checked there"
+        result.add(None, Fault("custom_text", WARNING, message), None)
 
 
 def _check_layouts(shards: list[Checked], on_the_fly: bool, mono: bool) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from lhotse import CutSet, validate
@@ -12,11 +11,11 @@ from lhotse.cut import Cut, MixedCut, PaddingCut
 from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.serialization import deserialize_item
 
-from ..alignment import Alignable
 from .layouts import Layout
 from .manifest import parse_fields
-from .outliers import Measures
-from .problems import ERROR, WARNING, Fault, describe
+from .outliers import Measures, is_duration
+from .problems import ERROR, Fault, describe
+from .transcripts import TextCheck
 
 _FEATURES_START_SLACK = 1e-3  # seconds, as in lhotse's Features.load
 _FEATURES_END_SLACK = 3  # frames: lhotse repeats one, and each end may be rounded by one
@@ -36,8 +35,8 @@ class Inspected(NamedTuple):
     source_faults: dict[str, Fault] = {}
 
 
-def inspect_line(text: str, rule: Alignable | None, tars: Container[str]) -> Inspected:
-    """Without a rule, transcripts are not looked at. ``tars`` are a Shar shard's fields."""
+def inspect_line(text: str, check: TextCheck | None, tars: Container[str]) -> Inspected:
+    """Without a check, transcripts are not looked at. ``tars`` are a Shar shard's fields."""
     fields = {}
     try:
         fields = parse_fields(text)
@@ -47,15 +46,15 @@ def inspect_line(text: str, rule: Alignable | None, tars: Container[str]) -> Ins
         cut_id = str(fields["id"]) if "id" in fields else None
         return Inspected(cut_id, [Fault("broken_line", ERROR, reason)])
     try:
-        if not (refused := _refusal(cut, with_text=rule is not None)):
-            faults = list(_text_faults(cut, rule)) if rule else []
-            measures = Measures.of(cut, with_text=rule is not None)
+        if not (refused := _refusal(cut, with_text=check is not None)):
+            texts, faults = check.inspect(cut) if check else ([], [])
+            measures = Measures.of(cut, texts)
             return Inspected(
                 str(cut.id), faults, True, measures, Layout.of(cut), _source_faults(cut, tars)
             )
     except Exception as error:  # lhotse's assertions, and whatever a field of the wrong type raises
         refused = Fault("invalid_cut", ERROR, describe(error))
-    return Inspected(str(cut.id), [refused], True, Measures.of(cut, with_text=False))
+    return Inspected(str(cut.id), [refused], True, Measures.of(cut))
 
 
 def build_cut(fields: dict[str, Any]) -> Any:
@@ -69,7 +68,7 @@ def build_cut(fields: dict[str, Any]) -> Any:
 def _refusal(cut: Any, with_text: bool) -> Fault | None:
     """Why lhotse's dataset would refuse the cut unread. Raises lhotse's error for other reasons."""
     for whose, span in [("its", cut), *(("its supervision's", s) for s in cut.supervisions)]:
-        if not (isinstance(span.duration, (int, float)) and 0 < span.duration < math.inf):
+        if not is_duration(span.duration):
             return Fault("bad_duration", ERROR, f"{whose} duration is {span.duration!r:.50}")
         if not isinstance(span.start, (int, float)):
             return Fault("invalid_cut", ERROR, f"{whose} start is {span.start!r:.50}")
@@ -82,27 +81,6 @@ def _refusal(cut: Any, with_text: bool) -> Fault | None:
         validate(cut)  # all that the ASR dataset adds to this is the supervisions' bounds
         return Fault("supervision_outside_cut", ERROR, describe(error))
     return None
-
-
-def _text_faults(cut: Any, rule: Alignable) -> Iterator[Fault]:
-    """What is wrong with the transcripts of a cut that lhotse accepts."""
-    supervisions = cut.supervisions
-    if not supervisions:
-        yield Fault("no_supervision", ERROR, "it has no supervision")
-    elif len(supervisions) > 1:
-        message = f"it has {len(supervisions)}; most recipes need one"
-        yield Fault("several_supervisions", ERROR, message)
-    shift = cut.frame_shift if cut.has_features else None
-    for speech in supervisions:
-        if not isinstance(speech.text, str):
-            found = "no text field" if speech.text is None else f"{speech.text!r:.50} for its text"
-            yield Fault("empty_text", ERROR, f"its supervision has {found}")
-            continue
-        if not speech.text.strip():
-            yield Fault("empty_text", WARNING, "its transcript is empty")
-        seconds = min(speech.duration, cut.duration - speech.start)
-        if reason := rule.why_not(speech.text, seconds, shift):
-            yield Fault("unalignable", ERROR, reason)
 
 
 def _source_faults(cut: Any, tars: Container[str]) -> dict[str, Fault]:

@@ -20,7 +20,11 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, cut: Any) -> Layout:
         features = (cut.num_features, cut.frame_shift) if cut.has_features else (None, None)
-        return cls(cut.has_recording, cut.sampling_rate, cut.num_channels, *features)
+        layout = cls(cut.has_recording, cut.sampling_rate, cut.num_channels, *features)
+        for name, value in layout._asdict().items():
+            if not (value is None or isinstance(value, (int, float))):
+                raise TypeError(f"its {name} is {value!r:.50}, not a number")
+        return layout
 
 
 class UsualLayout:

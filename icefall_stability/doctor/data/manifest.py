@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import os
 from collections.abc import Container, Iterator, Sequence
@@ -17,6 +18,9 @@ from ..nesting import may_be_too_deep, parse_json
 from .shar import shar_fields, shards_in
 
 _PATIENCE = 100  # lines without a cut, after which the file is taken for something else
+_MOST_LINES = 100_000_000
+_MOST_BLANK_LINES = 100_000  # in a row
+_LARGEST_ARRAY = 1_000_000_000  # characters; unlike JSON lines, an array is read whole
 
 
 def open_manifests(paths: Sequence[str]) -> list[Manifest]:
@@ -68,9 +72,16 @@ class Manifest:
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each cut's number and JSON. In a JSON array the number is the cut's place."""
         lines, first = read_lines(self.path, "surrogateescape"), True
+        blank_lines = 0
         try:
             for number, line in enumerate(lines, 1):
                 line = line.strip(" \t\ufeff")  # concatenated files have a BOM in mid-file
+                blank_lines = 0 if line else blank_lines + 1
+                if number > _MOST_LINES or blank_lines > _MOST_BLANK_LINES:
+                    raise InputError(
+                        f"{self.path} is past the limit of {_MOST_LINES:,} lines, or of"
+                        f" {_MOST_BLANK_LINES:,} blank ones in a row. Split it, or remove those."
+                    )
                 if not line:
                     self.has_blank_lines = True
                 elif first and line.startswith("["):
@@ -95,8 +106,16 @@ class Manifest:
             return False
 
     def _array(self, lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+        whole = io.StringIO()
         try:
-            cuts = parse_json("\n".join(lines), self.path)
+            for line in lines:
+                whole.write(line + "\n")
+                if whole.tell() > _LARGEST_ARRAY:
+                    raise InputError(
+                        f"{self.path} is past the limit of {_LARGEST_ARRAY:,} characters for a JSON"
+                        " array; save it as .jsonl."
+                    )
+            cuts = parse_json(whole.getvalue(), self.path)
         except MemoryError:
             raise InputError(f"{self.path} does not fit in memory; save it as .jsonl.") from None
         except json.JSONDecodeError as error:

@@ -16,6 +16,11 @@ _RATE_FACTOR, _RATE_DEVIATIONS = 2.0, 3.5  # from the median: natural speech sta
 _SHORT_SECONDS, _LONG_SECONDS = 1.0, 10.0  # a cut between these is never an outlier
 
 
+def is_duration(value: Any) -> bool:
+    """A number of seconds from a microsecond to 115 days. Sums and ratios of these stay finite."""
+    return isinstance(value, (int, float)) and 1e-6 <= value <= 1e7
+
+
 class Measures(NamedTuple):
     """What is compared between cuts."""
 
@@ -25,16 +30,16 @@ class Measures(NamedTuple):
     speaker: str | None
 
     @classmethod
-    def of(cls, cut: Any, with_text: bool) -> Measures | None:
-        """None unless the duration is positive and finite."""
+    def of(cls, cut: Any, texts: Sequence[str] = ()) -> Measures | None:
+        """None unless the cut has a duration."""
         try:
-            if not 0 < cut.duration < math.inf:
+            if not is_duration(cut.duration):
                 return None
-        except (TypeError, ValueError):  # not a number, or a mix of no tracks
+        except (TypeError, ValueError, OverflowError):  # a mix of no tracks, or of broken ones
             return None
-        if not (with_text and (speech := cut.supervisions)):
+        if not texts:
             return cls(cut.duration, 0.0, None)
-        characters = sum(len(str(s.text or "").strip()) for s in speech)
+        speech, characters = cut.supervisions, sum(len(text.strip()) for text in texts)
         speaker = str(speech[0].speaker or speech[0].recording_id)
         return cls(cut.duration, characters / sum(s.duration for s in speech), speaker)
 

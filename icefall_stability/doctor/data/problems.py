@@ -28,7 +28,23 @@ REMEDIES = {
         "Its loss is infinite. Correct the transcript, or drop it:"
         " cuts.filter(icefall_stability.Alignable(...))."
     ),
-    "empty_text": "Drop it unless it is meant to be silence: k2 asserts on a batch of only these.",
+    "empty_text": (
+        "If the text is kept elsewhere, give --text-field; for data without text, --no-text."
+        " Otherwise drop it, unless it is meant to be silence: k2 asserts on a batch of only these."
+    ),
+    "custom_text": (
+        "icefall's recipes read supervision.text, so copy the text there, unless yours reads this"
+        " field. --text-field chooses the field that is checked."
+    ),
+    "unknown_tokens": (
+        "The model learns to say <unk>, and its loss looks fine. Normalize the text as the tokens'"
+        " own training text was, or make the tokens again from this text."
+    ),
+    "duration_limit": "--write-clean leaves it out, as you have asked.",
+    "short_run": (
+        "Such a model often outputs nothing. More epochs, a lower --max-duration or fewer GPUs"
+        " give more steps. For little data, icefall's docs advise fine-tuning a pre-trained model."
+    ),
     "duplicate_id": "Drop the copy or rename it: a cut is found, mixed and quarantined by its ID.",
     "feature_mismatch": "Compute all features with one extractor: these cannot share a batch.",
     "audio_mismatch": (
@@ -42,7 +58,10 @@ REMEDIES = {
     "non_finite": "Compute it again or drop it: one such cut turns the weights to NaN.",
     "silent": "Check the channel and the offset, or drop it.",
     "speaking_rate": "Listen to it: the transcript may belong to other audio, or be incomplete.",
-    "duration_outlier": "Split long cuts and drop tiny ones, or filter by duration in train.py.",
+    "duration_outlier": (
+        "Split long cuts and drop tiny ones. --write-clean takes --min-cut-duration and"
+        " --max-cut-duration."
+    ),
     "unshuffled": (
         "For training, shuffle it once, as lhotse shuffles only within a buffer:"
         " gunzip -c IN | shuf | gzip > OUT. A dev or test set can stay as it is."
