@@ -33,7 +33,7 @@ def imported_names(homes: list[Path], others: dict[Path, str]) -> set[str]:
     """What the neighbouring scripts import from a file."""
     found = set()
     for home in homes:
-        mention = re.compile(rf"^\s*(from|import) +\.?{re.escape(home.stem)}\b", re.MULTILINE)
+        mention = re.compile(rf"^[ \t]*(from|import) +\.?{re.escape(home.stem)}\b", re.MULTILINE)
         for path, code in others.items():
             if path.parent == home.parent and mention.search(code):
                 found |= _taken_from(home.stem, code)

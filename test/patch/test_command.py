@@ -148,6 +148,8 @@ def test_a_folder_that_links_to_another_recipe_is_left_alone(recipe, capsys):
         (b"x\n" * 10_001, "20,000 tokens"),
         (b"x = " + b"(" * 31 + b")" * 31, "30 levels deep"),
         (b"x = a" + b" or a" * 1_000, "2,000 tokens"),
+        (b"x = f'{a" + b" or a" * 30_000 + b"}'", "tokens"),
+        (b"\n" * 190_000, "tokens"),
         (b"if a: pass\n" + b"elif a: pass\n" * 3_000, "branches"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
