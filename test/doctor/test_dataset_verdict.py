@@ -1,8 +1,8 @@
 """check-data against lhotse's own dataset, on real files."""
 
 import copy
-import gzip
 import functools
+import gzip
 import json
 import math
 import operator

@@ -42,9 +42,9 @@ def flags(tmp_path_factory):
 @pytest.mark.parametrize("tokens", ["bpe", "pieces", "characters"])
 def test_text_that_becomes_unk_is_named_with_its_cause(check_data, flags, tokens):
     expected = {
-        "a dog": ("error", "4 of its 4 characters: letter case 'adog'"),
-        "你好 DOG 世界": ("error", "4 of its 7 characters: another script (CJK) '你好世界'"),
-        "A DOG, A FOX!": ("warning", "2 of its 10 characters: punctuation ',!'"),
+        "a dog": ("error", "4 of its 4 characters: letter case 'a d o g'"),
+        "你好 DOG 世界": ("error", "4 of its 7 characters: another script (CJK) '你 好 世 界'"),
+        "A DOG, A FOX!": ("warning", "2 of its 10 characters: punctuation ', !'"),
         "2 DOGS CAFÉ": ("warning", "2 of its 9 characters: digits '2', missing characters 'É'"),
     }
     cuts = [make_cut(text, 2.0, text) for text in [*expected, "THE  ZOO"]]

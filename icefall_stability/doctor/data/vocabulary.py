@@ -42,7 +42,7 @@ class Vocabulary:
         """Read k2's symbol table: a token and its ID on each line."""
         check_token_file(path)
         try:
-            rows = [line.split() for line in read_text(path).split("\n")]
+            rows = [line.split() for line in read_text(path).splitlines()]
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot read {path} as a tokens.txt in UTF-8: {error}.") from None
         for number, row in enumerate(rows, 1):
@@ -84,7 +84,7 @@ class Vocabulary:
         for character in dict.fromkeys(unknown):
             cause = self._cause(character)
             by_cause[cause] = by_cause.get(cause, "") + character
-        causes = ", ".join(f"{cause} {found[:_SHOWN]!r}" for cause, found in by_cause.items())
+        causes = ", ".join(f"{why} {' '.join(found[:_SHOWN])!r}" for why, found in by_cause.items())
         size = max(len("".join(text.split())), len(unknown))
         message = f"<unk> replaces {len(unknown)} of its {size} characters: {causes}"
         return Fault("unknown_tokens", ERROR if 2 * len(unknown) > size else WARNING, message)
