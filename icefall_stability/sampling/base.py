@@ -82,11 +82,12 @@ class PlannedSampler(CutSampler):
         source = Source(cuts, consistent_ids, shared=self.world_size > 1)
         self.cuts = source.cuts
         self.max_duration = limits.max_duration
+        ranks = RankCheck(self.world_size, self.rank, type(self))
         self._planner = EpochPlanner(
-            Reader(source, streaming, spool_dir, spool_bytes),
+            Reader(source, ranks, streaming, spool_dir, spool_bytes),
             make_plan,
             limits,
-            RankCheck(self.world_size, self.rank, type(self)),
+            ranks,
             self.world_size,
             shuffle,
             drop_last,
@@ -191,6 +192,7 @@ class PlannedSampler(CutSampler):
         """
         position = SamplerState.from_dict(state_dict)
         reader = self._planner.reader
+        reader.resumed_in_windows = None if position.offset is None else position.epoch
         if not reader.varies and position.offset is None:
             index = self._planner.index(position.epoch, self._seed())
             position = checked(position, index, varies=False) if index else position

@@ -104,6 +104,22 @@ def survey(node: Any) -> Traits:
     )
 
 
+def filtered_manifests(node: Any) -> list[tuple[Any, list[Any]]] | None:
+    """Each manifest's path and filters; None if the chain does more than filter and concatenate."""
+    if isinstance(node, CutSet):
+        return filtered_manifests(node.data)
+    if _is_manifest_file(node):
+        return [(node.path, [])]
+    kind, field = _kind(node), _input_field(node)
+    if kind == "LazyFilter":
+        inner = filtered_manifests(getattr(node, field))
+        return inner and [(path, [*filters, node.predicate]) for path, filters in inner]
+    if kind == "LazyIteratorChain" and not node.shuffle_iters:
+        parts = [filtered_manifests(part) for part in getattr(node, field)]
+        return None if None in parts else [manifest for part in parts for manifest in part or ()]
+    return None
+
+
 def copy_for_pass(node: Any, epoch: int, rng: random.Random, shared: bool) -> Any:
     """A copy of the chain, wound to ``epoch``.
 

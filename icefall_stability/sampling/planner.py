@@ -12,7 +12,7 @@ import torch
 from lhotse.dataset.dataloading import get_rank
 
 from ..err import InputError
-from .index import Index
+from .index import Index, as_entries
 from .plan import ORDINARY_SECONDS, Limits, Plan, typical_duration
 from .rank_check import RankCheck
 from .reader import NO_CUTS, Reader
@@ -87,7 +87,7 @@ class EpochPlanner:
                     f" {offset:,}, and the source ends after {found:,}. Restore the manifest, or"
                     " do not load the sampler's state."
                 )
-            index = Index(window)
+            index = Index(as_entries(window))
             start = checked(start, index, self.reader.varies or private.was_used)
             segment = self._segment(index, start, seed, last)
             barren = barren + len(index) if segment.filtered.all() else 0

@@ -27,17 +27,23 @@ class RankCheck:
     """The samplers that the same line of code built on the other ranks."""
 
     def __init__(self, world_size: int, rank: int, sampler_class: type) -> None:
-        self._world_size, self._rank = world_size, rank
+        self.world_size, self._rank = world_size, rank
         self._seen: set[str] = set()
         self._worth_waiting = True
+        self._keys_given = 0
         site = _line_that_builds(sampler_class)
         _built_at[site] += world_size > 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._prefix = f"icefall_stability/sampler/{restart}/{site}/{_built_at[site]}"
 
+    def new_key(self) -> str:
+        """A key for the store that is unused so far, and is the other ranks' next one too."""
+        self._keys_given += 1
+        return f"{self._prefix}/key{self._keys_given}"
+
     def first(self, topic: str, value: str) -> str | None:
         """The value of the first rank to offer one; None without a process group."""
-        store = self._store()
+        store = self.store()
         return store and store.compare_set(f"{self._prefix}/{topic}", "", value).decode()
 
     def confirm(self, topic: str, view: str, wait: bool) -> None:
@@ -46,7 +52,7 @@ class RankCheck:
         A rank that differs from the first always raises. With ``wait``, those that came before it
         stay a while to raise too, instead of going on into a collective that it will never join.
         """
-        store = self._store()
+        store = self.store()
         if store is None or topic in self._seen:
             return
         key, mine = f"{self._prefix}/{topic}", f"rank {self._rank} has {view}"
@@ -56,17 +62,18 @@ class RankCheck:
             store.add(f"{key}/ranks", _CONFLICT)
             raise _disagreement(f"{first}, but {mine}")
         arrived, deadline = store.add(f"{key}/ranks", 1), time.monotonic() + _PATIENCE
-        while wait and self._worth_waiting and arrived < self._world_size:
+        while wait and self._worth_waiting and arrived < self.world_size:
             time.sleep(0.01)
             arrived, self._worth_waiting = store.add(f"{key}/ranks", 0), time.monotonic() < deadline
         if arrived >= _CONFLICT:
             raise _disagreement(store.get(f"{key}/conflict").decode())
         self._seen.add(topic)
 
-    def _store(self) -> Any:
-        if self._world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+    def store(self) -> Any:
+        """The process group's store; None unless the sampler's ranks are the group's."""
+        if self.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
             return None
-        if (dist.get_world_size(), dist.get_rank()) != (self._world_size, self._rank):
+        if (dist.get_world_size(), dist.get_rank()) != (self.world_size, self._rank):
             return None
         if torch.utils.data.get_worker_info() is not None:
             return None

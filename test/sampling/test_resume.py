@@ -294,6 +294,16 @@ def test_switching_streaming_resumes_approximately(cuts, build, streaming, caplo
     assert "another setting of streaming" in caplog.text
 
 
+def test_an_epoch_begun_in_windows_ends_in_them_though_the_spool_now_fits(cuts, build):
+    sampler = build(cuts, spool_bytes=1000, buffer_size=120)
+    whole = ids(sampler)
+    list(islice(sampler, 20))
+    sampler = resumed(build(cuts, buffer_size=120), saved(sampler))
+    assert ids(sampler) == whole[20:]
+    sampler.set_epoch(1)
+    assert sampler.num_cuts == 300
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -2,15 +2,18 @@
 
 import codecs
 import gzip
+import json
 import random
 import resource
 import signal
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
-from lhotse import CutSet, RecordingSet, load_manifest_lazy
-from lhotse.testing.dummies import dummy_cut
+from lhotse import CutSet, MonoCut, RecordingSet, load_manifest_lazy
+from lhotse.supervision import AlignmentItem
+from lhotse.testing.dummies import dummy_cut, dummy_multi_cut
 from lhotse.utils import fastcopy
 
 from icefall_stability import StableBucketingSampler
@@ -105,9 +108,50 @@ def test_a_source_with_its_own_generator_resumes_approximately(cuts, caplog):
     assert "approximate" in caplog.text
 
 
-def test_cuts_come_back_from_the_spool_as_they_were(cuts):
-    back = sorted(next(epochs(sample(cuts))), key=lambda cut: cut.id)
-    assert [fastcopy(cut, custom=None) for cut in back] == list(cuts)
+@pytest.mark.parametrize("chain", ["file", "shuffled"])
+def test_cuts_come_back_from_the_spool_as_lhotse_reads_them(tmp_path, chain):
+    plain, aligned, fast, padded, bare, custom = make_cuts(speech(6))
+    aligned.supervisions[0].alignment = {"word": [AlignmentItem("naïve", 0.0, 0.5)]}
+    custom.target = custom.supervisions[0].target = plain.recording
+    kinds = [plain, aligned, fast.perturb_speed(1.1), padded.pad(20), custom, dummy_multi_cut(0)]
+    kinds += [dummy_cut(1), MonoCut(bare.id, 0, 1.0, 0)]
+    cuts = lazy(CutSet(kinds), tmp_path / "cuts.jsonl")
+    back = {cut.id: cut for cut in next(epochs(sample(CHAINS[chain][0](cuts))))}
+    for cut in cuts:
+        cut.dataloading_info = back[cut.id].dataloading_info
+        assert type(back[cut.id]) is type(cut) and vars(back[cut.id]) == vars(cut)
+
+
+EDITS = {
+    "duration": lambda cut: setattr(cut, "duration", 1.5),
+    "text": lambda cut: setattr(cut.supervisions[0], "text", "edited"),
+    "new field": lambda cut: setattr(cut.supervisions[0], "tokens", [1, 2]),
+    "inside a field": lambda cut: cut.custom["tags"]["seen"].append(2),
+    "array": lambda cut: cut.custom.update(tags=np.arange(3)),
+    "path": lambda cut: setattr(cut.recording.sources[0], "source", "elsewhere.flac"),
+    "list": lambda cut: cut.supervisions.clear(),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_filter_that_edits_a_cut_has_its_effect(tmp_path, name):
+    def keep(cut):
+        if cut.id.endswith("7"):
+            EDITS[name](cut)
+        return not cut.id.endswith("3")
+
+    tagged = CutSet([fastcopy(c, custom={"tags": {"seen": [1]}}) for c in make_cuts(speech(20))])
+    source = lazy(tagged, tmp_path / "cuts.jsonl").filter(keep)
+    for epoch in epochs(sample(source)):
+        for cut in epoch:
+            cut.dataloading_info = None
+        assert sorted(map(repr, epoch)) == sorted(map(repr, source))
+
+
+def test_the_spool_holds_only_the_lines_that_pass(cuts, manifest):
+    half = len(gzip.decompress(manifest.read_bytes())) // 2
+    evens = cuts.filter(lambda cut: cut.id[-1] in "02468")
+    assert sample(evens, spool_bytes=1.1 * half, streaming=False).num_cuts == 150
 
 
 def test_an_endless_source_is_read_a_window_ahead(cuts):
@@ -214,13 +258,27 @@ def test_a_broken_manifest_fails_at_start_up(manifest, tmp_path, name, damage, m
         sample(CutSet.from_jsonl_lazy(tmp_path / name))
 
 
-@pytest.mark.parametrize("duration", [float("nan"), float("inf"), -1.0, "3.5"])
-def test_a_bad_duration_names_its_cut(tmp_path, make, duration):
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("field", ["duration", "start"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), None, "3.5"])
+def test_a_bad_time_names_its_cut(tmp_path, streaming, field, value):
+    cuts, path = make_cuts(speech(20)), tmp_path / "cuts.jsonl"
+    padded = cuts.pad(duration=20, preserve_id=True).to_eager()
+    lines = [cut.to_dict() for cut in cuts]
+    lines[7][field] = value
+    path.write_text("\n".join(map(json.dumps, lines)))
+    for cut in (cuts[7], padded[7].tracks[0].cut):
+        setattr(cut, field, value)
+    for source in (cuts, padded, CutSet.from_jsonl_lazy(path)):
+        with pytest.raises(ValueError, match=f"'cut-00007' has the {field} .*finite number"):
+            list(sample(source, streaming=streaming))
+
+
+def test_a_duration_that_a_filter_trips_over_or_lets_through_is_named(tmp_path):
     cuts = make_cuts(speech(20))
-    cuts[7].duration = duration
-    for source in (cuts, lazy(cuts, tmp_path / "cuts.jsonl")):
+    for cuts[7].duration in ("3.5", -1.0):
         with pytest.raises(ValueError, match="'cut-00007' has the duration"):
-            list(make(source))
+            sample(lazy(cuts, tmp_path / "cuts.jsonl").filter(lambda cut: cut.duration < 20))
 
 
 def test_what_is_not_a_corpus_is_explained(cuts, manifest, tmp_path, make):
