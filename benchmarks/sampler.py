@@ -1,16 +1,12 @@
-"""StableBucketingSampler beside lhotse's DynamicBucketingSampler, with icefall's settings.
+"""The batches of StableBucketingSampler and DynamicBucketingSampler, with icefall's settings.
 
     python -m benchmarks.sampler DURATIONS_DIR [--parts train-clean-100] [--sizes 281000]
 
 DURATIONS_DIR holds LibriSpeech's durations as <part>.tsv.gz, with a column "seconds".
-Each measurement runs in a new process. Times are CPU seconds; memory is the peak resident size
-over that after the imports (Linux only).
 """
 
 import argparse
-import multiprocessing
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -27,47 +23,16 @@ SETTINGS = {"max_duration": CAP, "num_buckets": 30, "buffer_size": 150_000, "shu
 SAMPLERS = {"lhotse": DynamicBucketingSampler, "ours": StableBucketingSampler}
 
 
-def build(name, path, world_size=1, drop_last=True):
+def build(name, path, world_size=1, drop_last=True, rank=0):
     warnings.simplefilter("ignore")
-    cuts = load_manifest_lazy(path).filter(has_audio)  # icefall's recipes always filter
-    return SAMPLERS[name](cuts, **SETTINGS, drop_last=drop_last, world_size=world_size, rank=0)
+    cuts = load_manifest_lazy(path).filter(is_trainable)  # icefall's recipes always filter
+    return SAMPLERS[name](cuts, **SETTINGS, drop_last=drop_last, world_size=world_size, rank=rank)
 
 
-def has_audio(cut):
-    return cut.duration > 0
-
-
-def megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def cost(name, path, brief):
-    """One of 8 ranks: the first epoch, a later one, and the first batch after a resume at 90%."""
-    imports, began = megabytes("VmRSS"), time.process_time()
-    sampler = build(name, path, world_size=8)
-    steps = sum(1 for _ in sampler)
-    found = {"first epoch, s": time.process_time() - began}
-    if brief and name == "lhotse":  # it keeps nothing between epochs, so one is enough
-        return {**found, "peak memory, MB": megabytes("VmHWM") - imports}
-
-    began = time.process_time()
-    sampler.set_epoch(1)
-    for step, _ in enumerate(sampler, start=1):
-        if step == steps * 9 // 10:
-            state = sampler.state_dict()
-    found["later epoch, s"] = time.process_time() - began
-    found["peak memory, MB"] = megabytes("VmHWM") - imports
-    if not brief:
-        del sampler
-        began = time.process_time()
-        sampler = build(name, path, world_size=8)
-        built = time.process_time()
-        sampler.load_state_dict(state)
-        next(iter(sampler))
-        found["resume, from load_state_dict, s"] = time.process_time() - built
-        found["resume, with start-up, s"] = time.process_time() - began
-    return found
+def is_trainable(cut):
+    """icefall's test, with words for tokens. It rejects none of these cuts."""
+    frames = ((cut.num_frames - 7) // 2 + 1) // 2
+    return cut.duration > 0 and frames >= len(cut.supervisions[0].text.split())
 
 
 def quality(name, path, total):
@@ -119,28 +84,15 @@ def variety(first, second):
     }
 
 
-def in_new_process(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
-
-
-def compare(title, durations, timed, brief=False):
-    found = {name: {} for name in SAMPLERS}
+def compare(title, durations):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "cuts.jsonl.gz"
         write_manifest(path, durations)
-        for name in SAMPLERS:
-            if not brief:
-                found[name].update(in_new_process(quality, name, path, len(durations)))
-            if timed:
-                found[name].update(in_new_process(cost, name, path, brief))
+        found = {name: quality(name, path, len(durations)) for name in SAMPLERS}
     print(f"\n{title}: {len(durations):,} cuts, {sum(durations) / 3600:,.0f} h")
-    print(f"{'':40}{'lhotse':>10}{'ours':>10}{'ours/lhotse':>13}")
+    print(f"{'':40}{'lhotse':>10}{'ours':>10}")
     for row, ours in found["ours"].items():
-        theirs = found["lhotse"].get(row, np.nan)
-        ratio = f"{ours / theirs:.3f}" if theirs > 0 else ""
-        shown = "-" if np.isnan(theirs) else f"{theirs:.2f}"
-        print(f"{row:40}{shown:>10}{ours:10.2f}{ratio:>13}", flush=True)
+        print(f"{row:40}{found['lhotse'].get(row, np.nan):10.2f}{ours:10.2f}", flush=True)
 
 
 def main():
@@ -154,14 +106,14 @@ def main():
         nargs="*",
         type=int,
         default=[281_000],
-        help="Corpora drawn from train-clean-100. Over a million cuts, only cost is measured.",
+        help="Corpora drawn from train-clean-100.",
     )
     args = parser.parse_args()
     for part in args.parts:
-        compare(part, read_durations(args.durations_dir, part), timed=part.startswith("train"))
+        compare(part, read_durations(args.durations_dir, part))
     for size in args.sizes:
         durations = enlarged(read_durations(args.durations_dir, "train-clean-100"), size)
-        compare("speed-perturbed draws", durations, timed=True, brief=size > 1_000_000)
+        compare("speed-perturbed draws", durations)
 
 
 if __name__ == "__main__":
