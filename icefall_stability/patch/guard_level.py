@@ -20,7 +20,6 @@ from .syntax import (
     BLANK,
     OutOfReach,
     Refusal,
-    assignment_code,
     blank_lines,
     callee,
     calls,
@@ -174,10 +173,9 @@ def _before_step(script: Script, step: TrainingStep, update: str) -> list[Any]:
     """Whether this batch updates, and the statements that must come before the update."""
     gate, new = step.gate, []
     if gate:
-        both = ast.BoolOp(ast.And(), gate.conditions)
-        terms = [spelled(test) for test in gate.conditions]
-        terms = terms if " and ".join(terms) == spelled(both) else [spelled(both)]
-        new.append(statement(assignment_code(update, terms, gate.statement.col_offset)))
+        tests = gate.conditions
+        test = ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]
+        new.append(statement(f"{update} = {spelled(test)}"))
     for node in step.hoisted:
         line = script.cst_of(node)
         line = line.with_changes(leading_lines=[c for c in line.leading_lines if c.comment])

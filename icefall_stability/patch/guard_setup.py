@@ -193,11 +193,9 @@ class GuardSetup:
         if is_mean(script, step.forward):
             config.append('loss_reduction="mean"')
             edit.record("the guard is told that the loss is a mean")
-        column = self.start.col_offset + (4 if step.guarded_if else 0)
         if config:
-            code = call_code("config=GuardConfig", config, column + 5)
-            arguments.append(code.replace("\n", "\n    "))
-        new = [statement(call_code(f"{name} = Guard", arguments, column))]
+            arguments.append(call_code("config=GuardConfig", config))
+        new = [statement(call_code(f"{name} = Guard", arguments))]
         new += self._resume(edit, name)
         if step.guarded_if:
             chosen = statement(f"if {self.translate(step.guarded_if)}: ...")

@@ -17,7 +17,6 @@ from .running_totals import protect_divisions
 from .script import Script
 from .syntax import (
     BLANK,
-    WIDTH,
     assigned,
     callee,
     calls,
@@ -106,7 +105,7 @@ def _wrap_loader(edit: LevelEdit, found: GuardedLoop) -> None:
     else:
         script.edit(loop, lambda old: old.with_changes(iter=wrap(old.iter)))
     for node, tests in lookups.items():
-        script.edit(node, partial(_or_zero, node=node, test=" and ".join(tests)))
+        script.edit(node, partial(_or_zero, test=" and ".join(tests)))
     edit.record("guard.batches leaves out unreadable and quarantined cuts")
     if loader is None and len(calls(script.tree, "iter")) > 1:
         edit.note("An unreadable cut in a loader other than train_dl still ends the run.")
@@ -136,10 +135,8 @@ def _unsafe_lookups(script: Script, found: GuardedLoop) -> dict[Any, list[str]]:
     return unsafe
 
 
-def _or_zero(old: Any, node: Any, test: str) -> Any:
+def _or_zero(old: Any, test: str) -> Any:
     value = cst.parse_expression(f"_ if {test} else 0")
-    if node.end_col_offset + len(f" if {test} else 0") > WIDTH or node.end_lineno > node.lineno:
-        value = cst.parse_expression(f"(\n    _\n    if {test}\n    else 0\n)")
     body = old.value
     if isinstance(body, cst.IfExp) and not body.lpar:
         body = body.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])

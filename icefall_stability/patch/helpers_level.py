@@ -187,7 +187,7 @@ def _replace(script: Script, function: ast.FunctionDef, block: _GradScaleBlock) 
         arguments.append(f"on_first_warning={name}")
         above = [BLANK]
     keep = f"{block.scale} = " if _read_later(script, function, block) else ""
-    code = call_code(f"{keep}check_grad_scale", arguments, first.col_offset)
+    code = call_code(f"{keep}check_grad_scale", arguments)
     script.replace(first, *new, statement(code, above))
     for node in rest:
         script.replace(node)
@@ -215,6 +215,6 @@ def _swap_error(edit: LevelEdit, function: ast.FunctionDef, block: _GradScaleBlo
         return
     for node in (s for branch in block.statements for s in find(branch, ast.stmt)):
         if _is_error(node):
-            code = call_code(ERROR_HELPER, [block.scale, *_params(function)], node.col_offset)
+            code = call_code(ERROR_HELPER, [block.scale, *_params(function)])
             edit.script.rewrite(node, code)
             edit.record("the error for a collapsed scale gives advice for this run")

@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 
 from .script import Script
-from .syntax import WIDTH, assigned, callee, find, names, spelled, text
+from .syntax import assigned, callee, find, names, spelled, text
 
 
 def trackers(function: ast.FunctionDef) -> dict[str, str]:
@@ -73,15 +73,7 @@ def _protector(script: Script, division: ast.BinOp) -> Any:
     def protect(old: cst.BinaryOperation) -> cst.BaseExpression:
         count = script.module.code_for_node(old.right)
         mark = "'" if in_string and '"' not in count else '"'
-        tail = f" if {count} else float({mark}inf{mark})"
-        if not alone:
-            code = f"(_{tail})"
-        elif (division.end_col_offset or 0) + len(tail) <= WIDTH:
-            code = f"_{tail}"
-        elif whole.col_offset + 4 + len(text(division)) + len(tail) <= WIDTH:
-            code = f"(\n    _{tail}\n)"
-        else:
-            code = f"(\n    _\n    if {count}\n    else float({mark}inf{mark})\n)"
-        return cst.parse_expression(code).with_changes(body=old)
+        code = f"_ if {count} else float({mark}inf{mark})"
+        return cst.parse_expression(code if alone else f"({code})").with_changes(body=old)
 
     return protect

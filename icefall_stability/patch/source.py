@@ -12,6 +12,7 @@ import libcst as cst
 
 from . import guard_level, helpers_level, sampler_level
 from .imports import update_imports
+from .layout import wrap_long_lines
 from .level_edit import LevelEdit
 from .limits import check_limits
 from .script import Script
@@ -74,7 +75,7 @@ def patch_source(
                 add(edit)
                 edit.commit()
                 if edit.script is not script:
-                    edited = update_imports(script, edit.script, exported)
+                    edited = wrap_long_lines(script, update_imports(script, edit.script, exported))
                     _verify(edited.code, undefined)
                     script = edited
             except Refusal as reason:

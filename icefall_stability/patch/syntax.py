@@ -1,4 +1,4 @@
-"""Small questions about ``ast`` nodes, and new libcst nodes laid out as black would."""
+"""Small questions about ``ast`` nodes, and new libcst nodes."""
 
 from __future__ import annotations
 
@@ -135,22 +135,8 @@ def statement(code: str, above: Sequence[cst.EmptyLine] = ()) -> Any:
     return cst.parse_statement(code).with_changes(leading_lines=list(above))
 
 
-def assignment_code(name: str, terms: Sequence[str], column: int) -> str:
-    """``name = a and b`` on one line, or with a line for each term."""
-    line = f"{name} = {' and '.join(terms)}"
-    if column + len(line) <= WIDTH:
-        return line
-    return f"{name} = (\n    " + "\n    and ".join(terms) + "\n)"
-
-
-def call_code(head: str, arguments: Sequence[str], column: int) -> str:
-    """``head(arguments)`` on one line, on three, or with a line for each argument."""
-    joined = ", ".join(arguments)
-    if column + len(head) + len(joined) + 2 <= WIDTH:
-        return f"{head}({joined})"
-    if column + 4 + len(joined) <= WIDTH:
-        return f"{head}(\n    {joined}\n)"
-    return f"{head}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+def call_code(head: str, arguments: Sequence[str]) -> str:
+    return f"{head}({', '.join(arguments)})"
 
 
 def blank_lines(node: Any) -> list[cst.EmptyLine]:

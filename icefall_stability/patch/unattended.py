@@ -54,8 +54,7 @@ def _add_flags(edit: LevelEdit, found: GuardedLoop) -> None:
     before, parser = place
     script.insert_before(before, statement(f"GuardConfig.add_arguments({parser})", [BLANK]))
     settings = [spelled(given["params"]), *map(spelled, config.keywords if config else ())]
-    code = call_code("config=GuardConfig.from_params", settings, built.col_offset + 5)
-    _set_argument(script, built, "config", code.replace("\n", "\n    "))
+    _set_argument(script, built, "config", call_code("config=GuardConfig.from_params", settings))
     edit.record("each setting of the guard is a --guard-* flag")
 
 
@@ -136,10 +135,11 @@ def _construction(found: GuardedLoop) -> tuple[Any, dict[Any, Any]]:
 def _set_argument(script: Script, built: Any, name: str, code: str) -> None:
     call = built.value
     kept = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != name)]
-    outdent = "\n" + " " * built.col_offset
-    words = [ast.get_source_segment(script.code, node) or spelled(node) for node in kept]
-    arguments = [*("\n".join(word.splitlines()).replace(outdent, "\n") for word in words), code]
+    arguments = [
+        *(ast.get_source_segment(script.code, node) or spelled(node) for node in kept),
+        code,
+    ]
     head = f"{assigned(built)} = {text(call.func)}"
     above = [line for line in script.cst_of(built).leading_lines if not line.comment]
-    new = call_code(head, arguments, built.col_offset)
+    new = call_code(head, arguments)
     script.replace(built, statement(new, [*above, *script.comments([built])]))

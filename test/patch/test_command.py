@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from icefall_stability.patch.source import patch_source
 
 from .toy import DATAMODULE, TRAIN, varied, write_recipe
 from .toy_forms import FINETUNE
+
+PASSES_THE_GUARD = re.compile(r"world_size=world_size,[\s+]+guard=guard")
 
 
 @pytest.fixture
@@ -213,13 +216,11 @@ def test_a_shared_validation_is_guarded_whichever_script_is_named_first(recipe, 
     scripts = [recipe / "finetune.py", recipe / "train.py"]
     scripts[0].write_text(FINETUNE)
     assert patch(*scripts, "--diff") == 0
-    assert (
-        capsys.readouterr().out.count("valid_dl=valid_dl, world_size=world_size, guard=guard") == 2
-    )
+    assert len(PASSES_THE_GUARD.findall(capsys.readouterr().out)) == 2
     assert patch(scripts[0]) == 0
     assert "patch train.py, and then this script" in " ".join(capsys.readouterr().out.split())
     assert patch(*scripts) == 0
-    assert "world_size=world_size, guard=guard" in scripts[0].read_text()
+    assert PASSES_THE_GUARD.search(scripts[0].read_text())
     assert "Left to do" not in capsys.readouterr().out
 
 

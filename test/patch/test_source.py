@@ -413,8 +413,15 @@ def test_an_empty_validation_is_never_a_new_best():
     assert f"params.valid_loss = (\n        {line}\n    )" in patch_source(TRAIN).code
 
 
+def test_a_line_that_grows_too_long_is_wrapped_as_black_would():
+    call = "params=params, model=model, valid_dl=valid_dl, world_size=world_size"
+    code = patch_source(varied((call, call + " + 0"))).code
+    lines = [*(call + " + 0").split(", "), "guard=guard"]
+    assert "(\n" + "".join(f"{' ' * 16}{line},\n" for line in lines) + " " * 12 + ")" in code
+
+
 def test_a_log_line_survives_a_batch_with_no_cuts():
     line = "print(loss_info['loss'] / batch_size, loss_info['loss'] / batch_size)"
     code = patch_source(varied(after(ZERO, line)), ["guard"]).code
     safe = """(loss_info['loss'] / batch_size if batch_size else float("inf"))"""
-    assert f"print({safe}, {safe})" in code
+    assert code.count(safe[1:-1]) == 2
