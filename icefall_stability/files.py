@@ -76,6 +76,8 @@ def read_lines(
     number, line, damage = 1, io.StringIO(), None
     try:
         for text in webencodings.iter_decode(_blocks(path), "utf-8", errors)[0]:
+            if ignore and text == ignore * len(text):
+                continue  # a hole in the file, over which replace() is slow
             first, *others = newlines.decode(text.replace(ignore, "")).split("\n")
             line.write(first)
             if line.tell() > LONGEST_LINE:

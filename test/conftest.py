@@ -18,8 +18,10 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        tested = re.match(r"test/(guard|patch|sampling|test_helpers|test_checkpoint)", item.nodeid)
-        if tested or re.match(r"icefall_stability/(?!cli|doctor/logs|recipe)", item.nodeid):
+        tested = re.match(
+            r"test/(doctor|guard|patch|sampling|test_helpers|test_checkpoint)", item.nodeid
+        )
+        if tested or re.match(r"icefall_stability/(?!cli|recipe)", item.nodeid):
             item.add_marker("library")
 
 

@@ -10,10 +10,11 @@ from ...err import InputError, check_version
 from ...events import INCIDENTS_VERSION, STATUS_VERSION
 from ..nesting import parse_json
 from .series import LogLine, Reading
-from .text_files import read_json, text_lines
+from .text_files import LARGEST_JSON, read_json, text_lines
 
 _LARGEST_INCIDENTS = 200_000_000  # bytes
 _MOST_INCIDENTS = 20_000  # the latest are kept
+_FIX = "The guard writes no such thing: correct it, or move the file away."
 _TEXT, _WHOLE, _NUMBER, _TEXTS = "text", "a whole number", "a number", "a list of texts"
 _EVERY_INCIDENT = {"kind": _TEXT, "step": _WHOLE, "time": _TEXT, "message": _TEXT}
 _RATES = {"base_lr_before": _NUMBER, "base_lr": _NUMBER}
@@ -34,6 +35,10 @@ def read_incidents(path: Path) -> list[Reading]:
     incidents: deque[Reading] = deque(maxlen=_MOST_INCIDENTS)
     for number, text in enumerate(text_lines(path, _LARGEST_INCIDENTS), 1):
         place = f"{path}:{number}"
+        if len(text) > LARGEST_JSON:
+            raise InputError(f"{place} is longer than {LARGEST_JSON // 10**6} MB. {_FIX}")
+        if not text:
+            continue
         try:
             record = parse_json(text, place)
         except InputError:
@@ -65,13 +70,12 @@ def read_status(path: Path) -> dict[str, str]:
 
 def _fields(record: Any, types: dict[str, str], place: str) -> dict[str, Any]:
     """Those of the fields that are set. Raises InputError for one of the wrong type."""
-    fix = "The guard writes no such thing: correct it, or move the file away."
     if not isinstance(record, dict):
-        raise InputError(f"{place} is not a JSON object. {fix}")
+        raise InputError(f"{place} is not a JSON object. {_FIX}")
     fields = {key: record[key] for key in types if record.get(key) is not None}
     for key, value in fields.items():
         if not _has_type(value, types[key]):
-            raise InputError(f'{place}: "{key}" must be {types[key]}, not {value!r:.40}. {fix}')
+            raise InputError(f'{place}: "{key}" must be {types[key]}, not {value!r:.40}. {_FIX}')
     return fields
 
 

@@ -14,10 +14,10 @@ from ...files import CutOff, read_lines
 from ..nesting import parse_json
 
 _LARGEST_LOG = 10_000_000_000  # bytes
-_LARGEST_JSON = 10_000_000
+LARGEST_JSON = 10_000_000
 _MOST_EXPANSION = 100  # icefall's logs shrink about tenfold when compressed
 _FREE_EXPANSION = 64_000_000
-_LINE_COST = 50  # characters added for each line, since even an empty one takes time
+_LINE_COST = 90  # characters added for each line, since even an empty one takes time
 _LAST_ZERO = re.compile(r"(?<=: )0\.?0*$")
 
 
@@ -47,4 +47,4 @@ def text_lines(path: str | Path, largest: int = _LARGEST_LOG) -> Iterator[str]:
 
 def read_json(path: Path) -> Any:
     """One of the guard's files. Raises InputError past the limits, ValueError if it is damaged."""
-    return parse_json("\n".join(text_lines(path, _LARGEST_JSON)), str(path))
+    return parse_json("\n".join(text_lines(path, LARGEST_JSON)), str(path))

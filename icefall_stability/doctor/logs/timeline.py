@@ -221,12 +221,12 @@ def checkpoint_step(path: str) -> int | None:
     >>> checkpoint_step("exp/checkpoint-4000.pt"), checkpoint_step("exp/epoch-3.pt")
     (4000, None)
     """
-    match = re.search(r"checkpoint-(\d+)\.pt$", path)
+    match = re.search(r"checkpoint-(\d{1,12})\.pt$", path)
     return int(match[1]) if match else None
 
 
 def checkpoint_epoch(path: str) -> int | None:
-    match = re.search(r"epoch-(\d+)\.pt$", path)
+    match = re.search(r"epoch-(\d{1,12})\.pt$", path)
     return int(match[1]) if match else None
 
 
