@@ -64,7 +64,7 @@ def test_it_fails_the_run_only_if_no_training_follows(doctor, kind):
     assert (report["status"], kinds(report)) == ("healthy", [kind, "earlier_failure"])
 
 
-@pytest.mark.parametrize("kind", ["hang", "fatal_batch", "would"])
+@pytest.mark.parametrize("kind", ["hang", "fatal_batch", "harmful_data", "would"])
 def test_warnings(doctor, kind):
     report = doctor(told(kind, 400))
     assert (report["status"], kinds(report)) == ("healthy", [kind])

@@ -46,7 +46,7 @@ def test_what_is_not_decay(doctor, loss, seed):
 def test_a_rise_that_returns_in_each_epoch_is_the_order_of_the_data(doctor, each_epoch, kind):
     def loss(step):
         hard = step % 6000 > 3000 and (each_epoch or step > 6000)
-        return learning(3 * step) * (1.35 if hard else 1)
+        return learning(step / 2) * (1.35 if hard else 1)
 
     report = doctor(make_log(loss, steps=11_500, epoch_size=6000))
     assert kinds(report) == [kind] and bool(report["flags"]) != each_epoch

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
@@ -126,11 +127,15 @@ def _same_rise_an_epoch_ago(points: list[BatchLine], best: _Best) -> BatchLine |
     since = points[len(then) :]
     if min(len(then), len(since)) < _FEWEST_LINES + 2:
         return None
-    level, level_then = (median(_levels(part[-_FEWEST_LINES:])) for part in (points, then))
-    rise_then = level_then / _best(then[:-_FEWEST_LINES], _FEWEST_LINES).level
-    rose_then = rise_then > min(_ALONE, (level / best.level) ** 0.5)
+    # A young model's descent soon hides a rise, so take the highest point of that stretch.
+    ends = range(_FEWEST_LINES, len(then) + 1)
+    levels = [median(_levels(then[end - _FEWEST_LINES : end])) for end in ends]
+    stretch = sum(point.step > best.window[-1].step for point in points)
+    rises = [level / lowest for level, lowest in zip(levels, accumulate(levels, min))]
+    level = median(_levels(points[-_FEWEST_LINES:]))
+    rose_then = max(rises[-stretch:]) > min(_ALONE, (level / best.level) ** 0.5)
     came_back = _best(since, _FEWEST_LINES).level < best.level * _WITH_ANOTHER_SIGN
-    no_worse = level < level_then * _WITH_ANOTHER_SIGN
+    no_worse = level < levels[-1] * _WITH_ANOTHER_SIGN
     return then[-1] if rose_then and came_back and no_worse else None
 
 

@@ -21,6 +21,10 @@ _WARNINGS = {
         "The stacks that it saved under stability/ show where each rank was waiting.",
     ),
     "dead_device": ("A device stopped working in mid-step, which ended that start.", _OTHER_HOST),
+    "harmful_data": (
+        "The guard kept out a stretch of data that was ruining the model.",
+        f"{CHECK_DATA}, and check that stretch's transcripts and features.",
+    ),
     "fatal_batch": (
         "The guard passed over a batch on which the process had died twice.",
         f"{CHECK_DATA}.",

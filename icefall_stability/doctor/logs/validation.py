@@ -131,10 +131,10 @@ def compare_dev_sets(timeline: Timeline) -> Finding | None:
     for first, *_, last in sets:
         change = _change(first, last)
         verb = "gained" if change < -_NO_CHANGE else "forgot" if change > _NO_CHANGE else "held"
-        measure = "its terms" if first.terms else "that is"
+        measure = " in the sum of its terms" if first.terms else ""
         said.append(
             f"It {verb} on {last.name}: the loss went from {first.value:.4g} to {last.value:.4g}"
-            f" ({measure} {change:+.0%})."
+            f" ({change:+.0%}{measure})."
         )
         if 1 + change > _OVERFITTING:
             forgotten += [first.line, last.line]
