@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from icefall_stability import Guard, GuardConfig, testing
-from icefall_stability.guard.policy.thresholds import LIMITS
+from icefall_stability.guard.rules.thresholds import LIMITS
 
 from .an4 import Setup, Training, arguments, load
 

@@ -10,7 +10,7 @@ import time
 import torch
 
 from icefall_stability import Guard
-from icefall_stability.guard.act.trials import Trials
+from icefall_stability.guard.recovery.audit import Auditor
 
 from .gauntlet.tasks import Regression
 
@@ -29,7 +29,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     task, events, audits = Regression(random.Random(0)), [], []
-    model, audit = task.model(), Trials.audit
+    model, audit = task.model(), Auditor.audit
 
     def timed(*args):
         start = time.process_time()
@@ -37,7 +37,7 @@ def main():
         audits.append(time.process_time() - start)
         return result
 
-    Trials.audit = timed
+    Auditor.audit = timed
     batches = [task.batch(n) for n in range(997)]
     with tempfile.TemporaryDirectory() as folder:
         optimizer = torch.optim.Adam(model.parameters(), 2e-3)

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from .files import sole_writer as sole_writer
     from .grad_scale import check_grad_scale as check_grad_scale
     from .guard.config import GuardConfig as GuardConfig
+    from .guard.data.quarantine import read_quarantine as read_quarantine
     from .guard.guard import Guard as Guard
-    from .guard.quarantine import read_quarantine as read_quarantine
-    from .guard.step import Step as Step
+    from .guard.outcome import Step as Step
     from .lr.backoff import back_off_base_lr as back_off_base_lr
     from .lr.backoff import next_base_lr as next_base_lr
     from .lr.schedule import WarmupAnneal as WarmupAnneal
@@ -50,7 +50,7 @@ _HOMES = {
     "RankGroup": ".distributed",
     "StabilityError": ".err",
     "StableBucketingSampler": ".sampling",
-    "Step": ".guard.step",
+    "Step": ".guard.outcome",
     "TrainingAborted": ".err",
     "WarmupAnneal": ".lr.schedule",
     "atomic_write": ".files",
@@ -62,7 +62,7 @@ _HOMES = {
     "load_latest_checkpoint": ".checkpoint.io",
     "next_base_lr": ".lr.backoff",
     "raise_grad_scale_is_too_small_error": ".err",
-    "read_quarantine": ".guard.quarantine",
+    "read_quarantine": ".guard.data.quarantine",
     "read_text": ".files",
     "reduce_metrics": ".script_helpers",
     "save_checkpoint": ".checkpoint.io",

@@ -1,4 +1,4 @@
-"""What the guard tells its listeners: typed events, their wording and their JSON."""
+"""The guard's events: their fields, their wording and their JSON."""
 
 from __future__ import annotations
 
@@ -113,8 +113,8 @@ class Event:
     """A warning is an incident. The others go to the log alone."""
     is_urgent: ClassVar[bool] = False
     """The process may end right after it."""
-    is_one_ranks: ClassVar[bool] = False
-    """The rank that sees it cannot tell the others."""
+    is_local: ClassVar[bool] = False
+    """The rank that sees it cannot pass it on to the others."""
 
     step: int
 
@@ -143,8 +143,6 @@ class Quarantined(_OfCuts):
     seconds: float
     rank: int
     batch: Shape
-    notes: Mapping[str, str]
-    """The new lines of the quarantine file."""
     in_all: str
 
     def __str__(self) -> str:
@@ -507,7 +505,7 @@ class Preempted(Event):
 @dataclass(frozen=True)
 class Hung(_OfCuts):
     kind, keys = "hang", "rank phase cuts seconds stack"
-    is_urgent = is_one_ranks = True
+    is_urgent = is_local = True
     rank: int
     phase: Phase
     seconds: float
@@ -532,7 +530,7 @@ class Hung(_OfCuts):
 @dataclass(frozen=True)
 class DeviceDead(_OfCuts):
     kind, keys = "dead_device", "cuts where error"
-    is_urgent = is_one_ranks = True
+    is_urgent = is_local = True
     where: str
     error: str
 
@@ -549,7 +547,7 @@ class Crashed(Event):
     """No incident, since the traceback is in the script's hands, and it may catch the error."""
 
     kind, keys, level = "crash", "error rank", logging.INFO
-    is_urgent = is_one_ranks = True
+    is_urgent = is_local = True
     error: str
     rank: int
 

@@ -18,7 +18,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Callable, TypeVar
 
 import filelock
 import filetype
@@ -26,14 +26,25 @@ import webencodings
 
 from .err import InputError
 
+T = TypeVar("T")
+
 LONGEST_LINE = 64_000_000
 """Characters. A cut of a ten-hour recording with word alignments has about ten million."""
+
+FIRST_WAIT = 0.25
+"""Seconds before storage is tried again. Each wait is twice the last."""
+STORAGE_WAIT = 60.0
+"""Seconds in all for storage that is away: enough for a remount, and well within NCCL's timeout."""
+FILE_WAIT = 7.75
+"""Seconds in all (five waits) for an I/O error on one file while others can be read."""
 
 _BLOCK_BYTES = 1 << 16
 # Python's own readers, as the faster ones behind xopen lose the last block of a cut-off file.
 _DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _ABANDONED_AFTER = 3600.0
 """Seconds: a partial file that has not grown for so long was left by a killed process."""
+_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+"""What a network file system says while it is away."""
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as some network file systems answer
 
 
@@ -43,6 +54,20 @@ class Unwritable(InputError):
 
 class CutOff(InputError):
     """A file ends early or is damaged. The lines before that point have been read."""
+
+
+def retry_io(work: Callable[[], T]) -> T:
+    """Try again, with growing waits, while the storage is away. A missing file fails at once."""
+    waited = 0.0
+    while True:
+        try:
+            return work()
+        except (OSError, InputError) as error:
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if getattr(cause, "errno", None) not in _PASSING or waited >= FILE_WAIT:
+                raise
+        time.sleep(waited + FIRST_WAIT)
+        waited += waited + FIRST_WAIT
 
 
 def read_text(path: str | Path) -> str:

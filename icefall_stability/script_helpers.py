@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from .guard.config import GuardConfig
-from .guard.job.signals import PREEMPTING, exit_code
+from .guard.process.signals import PREEMPTING, exit_code
 
 _Scan = Callable[..., None]
 
@@ -49,7 +49,7 @@ def guarded_scan(*, updates: bool = False) -> Callable[[_Scan], _Scan]:
         def guarded(*args: Any, **kwargs: Any) -> None:
             from torch.nn.parallel import DistributedDataParallel
 
-            from .guard.local.forward import is_out_of_memory
+            from .guard.compute.forward import is_out_of_memory
 
             call = inspect.signature(scan).bind(*args, **kwargs)
             if GuardConfig.from_params(call.arguments.get("params")).watch_only:

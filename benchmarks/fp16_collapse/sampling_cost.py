@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from icefall_stability.guard.explain.history import History
+from icefall_stability.guard.reporting.activations import ActivationHistory
 
 from . import speech
 from .model import tensor_cores
@@ -31,14 +31,16 @@ def main():
     warnings.simplefilter("ignore")
     run = Run(CASES["healthy"], 0, *speech.train_and_test(an4))
 
-    spy = mock.patch.object(History, "sampling", autospec=True, side_effect=History.sampling)
+    spy = mock.patch.object(
+        ActivationHistory, "sampling", autospec=True, side_effect=ActivationHistory.sampling
+    )
     with spy as sampling, tempfile.TemporaryDirectory() as folder:
         result = guarded(run, Path(folder, "log"))["guarded"]
     share = sampling.call_count / result["drawn"]
     print(f"{sampling.call_count} of {result['drawn']} steps sampled; weights {result['weights']}")
 
     run.model.train()
-    history = History(run.model, torch.device("cpu"))
+    history = ActivationHistory(run.model, torch.device("cpu"))
     ratios = []
     with tensor_cores(run.case.largest):
         for n, batch in enumerate(batch for _ in range(PASSES) for batch in run.loader):

@@ -1,4 +1,4 @@
-"""One guarded step: observe, decide, act. Names load on use, so the policy needs no torch."""
+"""The guard. Names load on first use, so that importing its rules needs no torch."""
 
 from importlib import import_module
 from typing import Any

@@ -17,44 +17,40 @@ from torch import nn
 from .. import events
 from ..distributed import RankGroup
 from ..err import InputError, TrainingAborted
-from ..events import CutFault, Event
-from ..lr.backoff import is_scaled_adam
-from . import state as stored
-from .act.executor import Executor
-from .act.optimization import Optimization
-from .act.restarts import Restarts
-from .act.rollbacks import Rollbacks
-from .act.schedules import Schedule
-from .act.snapshots import Snapshots
-from .act.trials import Trials
-from .agreement import Agreement, RankLeaves
+from ..events import Event
+from .bad_cuts import BadCuts
+from .compute.agreement import Agreement, RankLeaves
+from .compute.forward import Forward, LossFn
+from .compute.optimizer import Optimizer
+from .compute.schedule import Rates, Schedule
+from .compute.supported import check_model, check_optimizer, unwrapped
+from .compute.tensors import BuffersAndRng
+from .compute.validation import Validator, stock_validation
 from .config import GuardConfig
-from .control import Control
-from .explain import replay
-from .explain.history import History
-from .explain.records import FailureRecords
+from .data.batch import CutBatch, SelectRows, describe, empty_batch
+from .data.loader import Loaders
+from .data.quarantine import KeptOut
+from .epoch import Epochs
 from .feed import Feed
-from .job.job import Job
-from .job.signals import Interrupted, exit_code
-from .listeners.audience import Audience
-from .local.audit import Auditor
-from .local.batch import CutBatch, SelectRows, describe, empty_batch
-from .local.forward import Forward, LossFn
-from .local.loader import Loaders
-from .local.tensors import BuffersAndRng
-from .local.validation import Validator
-from .policy import observations as seen
-from .policy.actions import Done
-from .policy.quarantine import KeptOut
-from .policy.resume import fresh
-from .policy.state import Setup, State
-from .quarantine import FILENAME, QuarantineFile
-from .script import Script
-from .start import Start
-from .step import Step
-from .stepper import Stepper
-from .supported import check_model, check_optimizer, unwrapped
-from .watching import StockStep, stock_validation
+from .outcome import Step
+from .params import IcefallParams
+from .process.job import Job
+from .process.signals import Interrupted, exit_code
+from .recovery.audit import Auditor
+from .recovery.leave import save_to_leave
+from .recovery.monitor import Monitor
+from .recovery.restore import Restorer
+from .recovery.rollback import Recovery
+from .recovery.snapshots import Snapshots
+from .recovery.start import Start
+from .reporting import replay
+from .reporting.records import FailureRecords
+from .rules.evidence import BadCut
+from .rules.ledger import Ledger
+from .run import Run
+from .state import Progress, State
+from .step import TrainingStep
+from .update import Updater
 
 _HEARTBEAT_EVERY = 50
 """Steps between two points of the guard's curves, as between icefall's log lines."""
@@ -115,73 +111,117 @@ class Guard:
         bare, compiled, group = unwrapped(model)
         check_optimizer(optimizer, config)
         device = optimizer.param_groups[0]["params"][0].device
-        ranks = self._ranks = RankGroup(device, group)
+        ranks = RankGroup(device, group)
         check_model(bare, ranks.world_size)
-        script = self._script = Script(params)
-        self._config, self._select_rows = config, select_rows
-        self._to_replay = replay.load(config.replay) if config.replay else None
-        if self._to_replay and "batch_idx_train" in script.params:  # schedules follow it
-            script.params["batch_idx_train"] = self._to_replay["step"] - 1
-
-        # Those that observe, and those that act.
-        schedule = Schedule(optimizer, scheduler, config.step_scheduler)
-        optimization = self._optimization = Optimization(bare, optimizer, scaler, ranks, config)
-        forward = self._forward = Forward(bare, optimization, amp_dtype, config, compiled)
-        auditor = self._auditor = Auditor(forward)
-        agreement = self._agreement = Agreement(ranks, forward, auditor)
-        self._validator = Validator(forward, self._tell_of_dev_cuts, self._tell_of_dev_error)
-        snapshots = self._snapshots = Snapshots(Path(exp_dir))
-        trials = self._trials = Trials(ranks, forward, auditor, optimization, snapshots)
-        models, parts, folder = (bare, model_avg), (optimizer, scheduler, scaler), snapshots.folder
-        rollbacks = Rollbacks(ranks, models, optimization, schedule, snapshots, script)
-        restarts = Restarts(ranks, models, parts, snapshots.exp_dir, script)
-        history = History(bare, device)
-        records = FailureRecords(ranks, bare, history, folder)
-
-        # The loop that decides, and those that listen.
-        tell = self._tell = Audience(
-            ranks.rank, folder, config, script.params, lambda: control.state, tb_writer, listeners
-        )
-        acting = (ranks, forward, auditor, optimization, schedule, script, trials, rollbacks)
-        executor = Executor(*acting, restarts, records, tell)
-        state, setup = _fresh(config, script, schedule, optimization)
-        control = self._control = Control(state, setup, script, executor.run, tell)
-        job = self._job = Job(config, folder, ranks, tell, lambda: control.state.progress.step)
-        quarantine_file = QuarantineFile(folder / FILENAME)
-        tell.own += [job, quarantine_file] if ranks.rank == 0 else [job]
-
-        # What the public methods hand their work to.
-        loaders = partial(Loaders, select_rows, forgives=not config.watch_only)
-        self._feed = Feed(loaders(job.fetch), control, agreement, ranks)
-        self._dev_loaders = loaders(job.fetch_for_validation)
-        stock = StockStep(ranks, forward, optimization, schedule, script)
-        stepping = (control, script, agreement, forward, optimization, auditor)
-        self._stepper = Stepper(*stepping, stock, None if ranks.rank else history, records)
-        starting = (control, ranks, script, schedule, optimization, snapshots, restarts)
-        self._start = Start(*starting, quarantine_file, self._feed)
+        params = IcefallParams(params)
+        self._select_rows = select_rows
         self._in_batches = False
-        self._steps_taken = self._epochs_begun = 0
+        self._to_replay = replay.load(config.replay) if config.replay else None
+        if self._to_replay and "batch_idx_train" in params.values:  # schedules follow it
+            params.values["batch_idx_train"] = self._to_replay["step"] - 1
 
-        saved = script.params.get("stability")
+        schedule = Schedule(optimizer, scheduler, config.step_scheduler)
+        run = self._run = Run(
+            config=config,
+            ranks=ranks,
+            params=params,
+            exp_dir=Path(exp_dir),
+            state=_fresh_state(params, schedule),
+            tb_writer=tb_writer,
+            listeners=listeners,
+        )
+        job = self._job = Job(config, run.folder, ranks, run.emit, lambda: run.state.progress.step)
+
+        # From a batch to new weights.
+        self._optimizer = Optimizer(bare, optimizer, scaler, ranks, config)
+        forward = self._forward = Forward(bare, self._optimizer, amp_dtype, config, compiled)
+        agreement = self._agreement = Agreement(ranks, forward)
+        bad_cuts = BadCuts(run, forward)
+        updater = Updater(run, forward, schedule)
+        loaders = partial(Loaders, select_rows, forgives=not config.watch_only)
+        self._feed = Feed(run, loaders(job.fetch), agreement, bad_cuts)
+        self._dev_loaders = loaders(job.fetch_for_validation)
+        self._validator = Validator(
+            forward,
+            bad_cuts.screen,
+            partial(_on_bad_dev_cuts, run, agreement),
+            partial(_on_dev_load_error, run, agreement),
+        )
+
+        # Watching the model, and recovering from its failures.
+        records = FailureRecords(ranks, forward, run.folder)
+        restorer = self._restorer = Restorer(
+            run=run, model=bare, model_avg=model_avg, optimizer=self._optimizer, schedule=schedule
+        )
+        snapshots = self._snapshots = Snapshots(run, restorer)
+        monitor = self._monitor = Monitor(
+            run=run,
+            auditor=Auditor(ranks, forward, snapshots),
+            snapshots=snapshots,
+            records=records,
+        )
+        recovery = self._recovery = Recovery(
+            run=run,
+            schedule=schedule,
+            restorer=restorer,
+            snapshots=snapshots,
+            monitor=monitor,
+            records=records,
+        )
+
+        # The start, a step and an epoch.
+        self._start = Start(
+            run=run,
+            optimizer=self._optimizer,
+            schedule=schedule,
+            updater=updater,
+            restorer=restorer,
+            snapshots=snapshots,
+            monitor=monitor,
+            feed=self._feed,
+        )
+        self._step = TrainingStep(
+            run=run,
+            forward=forward,
+            agreement=agreement,
+            bad_cuts=bad_cuts,
+            updater=updater,
+            monitor=monitor,
+            recovery=recovery,
+            records=records,
+        )
+        self._epochs = Epochs(
+            run=run,
+            job=job,
+            start=self._start,
+            feed=self._feed,
+            agreement=agreement,
+            schedule=schedule,
+            restorer=restorer,
+            monitor=monitor,
+            recovery=recovery,
+        )
+
         ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
         self._start.read_quarantine()
-        if saved:
-            self.load_state_dict(saved)
+        if saved := params.values.get("stability"):
+            self._start.load(saved)
+        run.publish_state()
 
     @property
     def quarantined(self) -> set[str]:
         """The IDs of the cuts that are kept out of training."""
-        return set(self._state.quarantine.notes)
+        return set(self._run.state.quarantine.entries)
 
     @property
     def base_lr(self) -> float:
         """The rate in force."""
-        return self._state.history.base_lr
+        return self._run.state.ledger.base_lr
 
     @property
     def rollbacks(self) -> int:
         """How many rollbacks the run has had, restarts included."""
-        return len(self._state.history.rollbacks)
+        return len(self._run.state.ledger.rollbacks)
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Iterate a DataLoader without its unreadable and quarantined cuts.
@@ -213,15 +253,14 @@ class Guard:
         self._start.claim_exp_dir()
         self._in_batches = True
         try:
-            yield from self._epoch(loader)
-        except Interrupted:
-            self._start.begin()  # as the other ranks do before their step
-            self._leave(between_steps=True)
-        except RankLeaves:
-            self._leave(between_steps=False)
-        except Exception as error:
-            self._tell_of_crash(error)
-            raise
+            with self._reporting_errors():
+                try:
+                    yield from self._epochs.batches(loader)
+                except Interrupted:
+                    self._start.begin()  # as the other ranks do before their step
+                    self._leave(between_steps=True)
+                except RankLeaves:
+                    self._leave(between_steps=False)
         finally:
             self._in_batches = False
 
@@ -252,35 +291,45 @@ class Guard:
         >>> step.applied, step.info  # the batch was split, and all of it was trained on
         (True, {'cuts': 4})
         """
+        run, job = self._run, self._job
         if self._to_replay:
             report = replay.replay(self._to_replay, self._forward, loss_fn)
-            if self._ranks.rank == 0:
+            if run.ranks.rank == 0:
                 print(report)
             raise SystemExit(0)
-        self._start.begin(in_step=True)
-        if self._job.signal and not self._in_batches:
-            self._leave(between_steps=True)
-        self._steps_taken += 1
         rows = CutBatch(batch, self._select_rows, self._feed.origins)
-        step = self._script.next_step(self._state.progress.step, holds=update is False)
         try:
-            if not self._job.take(step, rows):
-                self._tell_rank_zero(events.FatalBatch(step, rows.all_names(), self._ranks.rank))
+            self._start.begin(in_step=True)
+            if job.signal and not self._in_batches:
+                self._leave(between_steps=True)
+            number = run.params.next_step(run.state.progress.step, holds=update is False)
+            if not job.begin_step(number, rows):
+                fatal = events.FatalBatch(number, cut_ids=rows.all_names(), rank=run.ranks.rank)
+                _emit_on_rank_zero_too(run, self._agreement, fatal)
                 rows = CutBatch(empty_batch())
-            return self._stepper.step(step, rows, loss_fn, update, self._before_step())
+            self._before_step()
+            return self._step.run(number, rows, loss_fn, update)
         except RankLeaves:
             self._forward.undo()
             self._leave(between_steps=False)
         except Exception as error:
             if not self._forward.device_is_dead():
-                self._tell_of_crash(error)
+                self._report_error(error)
                 raise
             first = self._forward.first_error or error
-            where = self._ranks.whereabouts()
-            self._tell(events.DeviceDead(step, rows.all_names(), where, describe(first)))
+            run.emit(
+                events.DeviceDead(
+                    run.params.batch_idx_train or run.state.progress.step + 1,
+                    cut_ids=rows.all_names(),
+                    where=run.ranks.whereabouts(),
+                    error=describe(first),
+                )
+            )
+            job.device_died()
             raise first from None
         finally:
-            self._job.put_down()
+            job.end_step()
+            run.publish_state()
 
     def finish(self, problem: str | None = None) -> None:
         """Audit the final weights, and log the verdict. All ranks must call.
@@ -304,9 +353,8 @@ class Guard:
         Traceback (most recent call last):
         icefall_stability.err.TrainingAborted: ...The final weights are not sound...
         """
-        self._start.begin()
-        with self._job.auditing():
-            self._control.settle(seen.Finishing(problem))
+        with self._reporting_errors():
+            self._epochs.finish(problem)
 
     def flush(self) -> bool:
         """Apply an unfinished accumulation now, and return whether the weights changed.
@@ -322,7 +370,8 @@ class Guard:
         ...     step.applied, guard.flush(), guard.flush()
         (False, True, False)
         """
-        return self._stepper.flush()
+        with self._reporting_errors():
+            return self._step.flush()
 
     def discard(self) -> None:
         """Drop an unfinished accumulation, as ``optimizer.zero_grad()`` does in a stock loop.
@@ -336,7 +385,7 @@ class Guard:
         ...     step.counted, guard.flush()  # the gradient was held, and none is left to apply
         (True, False)
         """
-        self._optimization.drop_held()
+        self._optimizer.drop_held()
 
     def validate(self, loader: Iterable[Any], loss_fn: LossFn) -> Any:
         """Sum ``loss_fn``'s info over this rank's dev batches, leaving out and naming bad cuts.
@@ -359,7 +408,7 @@ class Guard:
         ...     guard.validate([batch], loss_fn)
         {'cuts': 3}
         """
-        if self._config.watch_only:
+        if self._run.config.watch_only:
             batches = (b.batch for b, _ in self._dev_loaders.iterate(loader, KeptOut()))
             return stock_validation(self._forward.model, batches, loss_fn)
         try:
@@ -368,9 +417,11 @@ class Guard:
             )
         except Interrupted:
             name = signal.Signals(self._job.signal or 0).name
-            self._tell(events.Signalled(self._state.progress.step, name, self._ranks.rank))
+            step, rank = self._run.state.progress.step, self._run.ranks.rank
+            self._run.emit(events.Signalled(step, signal=name, rank=rank))
             return self._validator.cut_short()
-        self._control.settle(seen.Validated(loss))
+        self._agreement.dev_rose |= self._monitor.add_dev_loss(loss)
+        self._run.publish_state()
         return total
 
     def state_dict(self) -> dict[str, Any]:
@@ -384,9 +435,9 @@ class Guard:
         ...     _ = guard.step(torch.ones(2), lambda model, x: model(x).square())
         >>> state = guard.state_dict()
         >>> state["version"], state["progress"]["step"], state == params["stability"]
-        (2, 1, True)
+        (3, 1, True)
         """
-        return copy.deepcopy(stored.dump(self._state))
+        return copy.deepcopy(self._run.state.as_dict())
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Take up a saved state, and put its rate in force unless a lower one is asked for.
@@ -407,6 +458,7 @@ class Guard:
         1
         """
         self._start.load(state)
+        self._run.publish_state()
 
     def resume(self, checkpoint: Mapping[str, Any] | None) -> None:
         """:meth:`load_state_dict` for a whole checkpoint, with warnings for what it lacks.
@@ -436,6 +488,7 @@ class Guard:
             self._start.obey_start_batch()
         else:
             self._start.resume(checkpoint)
+        self._run.publish_state()
 
     def resume_unfinished(self) -> bool:
         """If the exp dir holds an unfinished run of this same command, go on with it.
@@ -462,98 +515,100 @@ class Guard:
         ...     job(exp_dir), job(exp_dir), job(exp_dir)
         (1, 2, 3)
         """
-        return self._start.resume_unfinished()
+        went_on = self._start.resume_unfinished()
+        self._run.publish_state()
+        return went_on
 
-    @property
-    def _state(self) -> State:
-        return self._control.state
-
-    def _before_step(self) -> bool:
-        """Returns whether the newest snapshot no longer serves."""
-        if self._steps_taken % _HEARTBEAT_EVERY == 0:
-            self._tell(events.Heartbeat(self._state.progress.step))
-        self._start.write_history()
-        if self._optimization.refresh():  # a module was added
-            self._forward.buffers = BuffersAndRng(self._forward.model, self._optimization.device)
-            return True
-        return self._ranks.rank == 0 and self._snapshots.newest_is_gone(self._state)
-
-    def _epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        script, feed, steps_before = self._script, self._feed, self._steps_taken
-        resumed = not (self._epochs_begun or self._steps_taken) and self._state.progress.step > 0
-        self._epochs_begun += 1
-        self._control.settle(seen.EpochBegan(script.epoch, resumed))
-        yield from feed.own_pass(loader)
-        if feed.drawn and self._steps_taken == steps_before and not resumed:
-            return  # this was no training loop
-        self._start.begin()
-        can_go_on = True
-        while True:
-            self._agreement.end_of_data()
-            if feed.drawn and not resumed:
-                feed.check_listed()
-            last = str(self._snapshots.exp_dir / f"epoch-{script.epoch}.pt")
-            empty = not (feed.drawn or resumed)
-            with self._job.auditing():
-                flaw, left = self._trials.flaw(), script.epochs_left()
-                done = self._control.settle(seen.DataEnded(flaw, empty, can_go_on, left, last))
-            if done.another_pass:
-                steps_before = self._steps_taken
-                yield from feed.further_pass(loader)
-                can_go_on = self._steps_taken > steps_before
-            elif done.reason:
-                self._control.settle(seen.BatchTaken())
-            else:
-                return self._auditor.note_save()
+    def _before_step(self) -> None:
+        run = self._run
+        self._epochs.steps_taken += 1
+        if self._epochs.steps_taken % _HEARTBEAT_EVERY == 0:
+            run.emit(events.Heartbeat(run.state.progress.step))
+        self._start.write_ledger()
+        if self._optimizer.refresh():  # a module was added, which the newest snapshot lacks
+            self._forward.buffers = BuffersAndRng(self._forward.model, self._optimizer.device)
+            self._agreement.snapshot_gone = True
+        elif run.ranks.rank == 0:
+            self._agreement.snapshot_gone = self._snapshots.newest_is_gone()
 
     def _leave(self, between_steps: bool) -> NoReturn:
-        """Save and exit. A rank that got the signal comes here in place of its next step, and
-        fetches the others from theirs. So only it knows the sampler's place."""
-        mine = None
+        """Save and exit after a signal.
+
+        A rank that got the signal comes here in place of its next step, and fetches the others
+        from theirs. So only that rank knows the sampler's place.
+        """
+        run, mine = self._run, None
         if between_steps:
             mine = (self._job.signal, self._feed.position() if self._in_batches else None)
             with contextlib.suppress(RankLeaves):
                 self._agreement.end_of_data(leaves=True)
-        rank, (number, position) = next(
-            (rank, told) for rank, told in enumerate(self._ranks.gather(mine)) if told
-        )
+        signalled = [(rank, *got) for rank, got in enumerate(run.ranks.gather(mine)) if got]
+        rank, number, position = signalled[0]
         assert number is not None
         self._job.about_to_save(number)
-        self.flush()
-        self._control.settle(seen.WeightsChecked(self._trials.flaw(), Done()))
-        has_trained = self._state.progress.step != self._start.began_at
-        about = (signal.Signals(number).name, exit_code(number), rank, position, has_trained)
+        self._step.flush()
+        if failure := self._monitor.check_weights():
+            self._recovery.recover(failure)
         try:
-            self._control.settle(seen.Signalled(*about))
+            step, name = run.state.progress.step, signal.Signals(number).name
+            run.publish_state()
+            run.emit(events.Signalled(step, signal=name, rank=rank))
+            has_trained = step != self._start.began_at
+            save_to_leave(run, self._restorer, name, position, has_trained)
+            run.ranks.gather(None)  # a launcher ends rank 0 as soon as another has left
         finally:
-            self._job.answered()
-        raise AssertionError("the policy always leaves")
+            self._job.saved_after_signal()
+        raise SystemExit(exit_code(number))  # which no ``except Exception`` takes for a crash
 
-    def _tell_of_crash(self, error: Exception) -> None:
-        if not isinstance(error, TrainingAborted):
-            self._tell(events.Crashed(self._state.progress.step, describe(error), self._ranks.rank))
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Around a public method that can change the state or end the run."""
+        try:
+            yield
+        except Exception as error:
+            self._report_error(error)
+            raise
+        finally:
+            self._run.publish_state()
 
-    def _tell_of_dev_cuts(self, cut_ids: list[str | None], reason: CutFault, detail: str) -> None:
-        step = self._state.progress.step
-        self._tell_rank_zero(events.BadDevCuts(step, cut_ids, reason, detail, self._ranks.rank))
-
-    def _tell_of_dev_error(self, error: str) -> None:
-        self._tell_rank_zero(events.LoadFailed(self._state.progress.step, error, self._ranks.rank))
-
-    def _tell_rank_zero(self, event: Event) -> None:
-        self._tell(event)
-        if self._ranks.rank != 0:  # the next step takes it to the rank that has the file
-            self._agreement.news.validation = [*self._agreement.news.validation, event]
+    def _report_error(self, error: Exception) -> None:
+        run = self._run
+        if isinstance(error, TrainingAborted):
+            self._job.stopped()
+        else:
+            step = run.state.progress.step
+            run.emit(events.Crashed(step, error=describe(error), rank=run.ranks.rank))
 
 
-def _fresh(
-    config: GuardConfig, script: Script, schedule: Schedule, optimization: Optimization
-) -> tuple[State, Setup]:
-    lr = script.params[script.lr_key] if script.lr_key else schedule.guess_base_lr()
+def _on_bad_dev_cuts(run: Run, agreement: Agreement, cuts: list[BadCut]) -> None:
+    event = events.BadDevCuts(
+        run.state.progress.step,
+        cut_ids=[cut.cut_id for cut in cuts],
+        reason=cuts[0].reason,
+        detail=cuts[0].detail,
+        rank=run.ranks.rank,
+    )
+    _emit_on_rank_zero_too(run, agreement, event)
+
+
+def _on_dev_load_error(run: Run, agreement: Agreement, error: str) -> None:
+    event = events.LoadFailed(run.state.progress.step, error=error, rank=run.ranks.rank)
+    _emit_on_rank_zero_too(run, agreement, event)
+
+
+def _emit_on_rank_zero_too(run: Run, agreement: Agreement, event: Event) -> None:
+    """Emit one rank's own event. The next step takes it to the rank that has the files."""
+    run.emit(event)
+    if run.ranks.rank != 0:
+        agreement.report.events.append(event)
+
+
+def _fresh_state(params: IcefallParams, schedule: Schedule) -> State:
+    lr = params.values[params.lr_key] if params.lr_key else schedule.guess_base_lr()
     if not lr > 0:
         raise InputError(f"The learning rate is {lr}; give a positive one.")
-    on_cpu = optimization.device.type == "cpu"
-    kinds = (is_scaled_adam(schedule.optimizer), schedule.eden, optimization.clips, on_cpu)
-    setup = Setup(config, lr, bool(script.lr_key), *kinds)
-    ratio = schedule.first_group_lr_ratio(lr, {}, script.lr_key)
-    return fresh(uuid.uuid4().hex, setup, script.params.get("batch_idx_train", 0), ratio), setup
+    return State(
+        ledger=Ledger(run=uuid.uuid4().hex, asked_lr=lr, base_lr=lr),
+        progress=Progress(step=params.values.get("batch_idx_train", 0)),
+        rates=Rates(first_group_lr_ratio=schedule.first_group_lr_ratio(lr, {}, params.lr_key)),
+    )

@@ -1,152 +1,160 @@
-"""The guard's state as plain data, as it is stored in ``params["stability"]``.
+"""What the guard remembers, and its stored form in ``params["stability"]``.
 
-The keys are written out, in the order of each type's fields, so that names in the code can change.
+Each field is stored under its own name, so renaming one needs a migration. The containers are
+tuples, and are replaced rather than changed, so that the stored form can share them.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..err import InputError, check_version
-from ..events import Cause
-from .policy.health import Health
-from .policy.quarantine import Quarantine
-from .policy.state import (
-    FailureCounts,
-    Launch,
-    MakeUp,
-    Precision,
-    Progress,
-    Rates,
-    RollbackHistory,
-    RollbackRecord,
-    Snapshot,
-    State,
-    Suspicion,
-)
+from .compute.schedule import Rates
+from .data.quarantine import Entry, Quarantine
+from .migration import migrate
+from .rules.blame import FailureCounts
+from .rules.damage import Suspicion
+from .rules.health import Health
+from .rules.ledger import Ledger, Rollback
+from .rules.make_up import MakeUp
+from .rules.overflow import Overflows, Precision
+from .rules.retention import Snapshot
 
-VERSION = 2
-
-_KEYS: dict[type, list[str]] = {
-    State: (
-        "ledger progress tally rates quarantine snapshots best last_audit suspicion was_suspect "
-        "make_up precision since_rollback warm_up too_big retries dev_mark dev_rose "
-        "counts_from_zero epoch_began_at launch"
-    ).split(),
-    RollbackHistory: "run asked_lr base_lr first_lr setbacks forgiven".split(),
-    RollbackRecord: "failed_at returned_to lasted cause base_lr".split(),
-    Progress: "step updates norms update_norms surge health".split(),
-    Health: (
-        "batches recent loss scatter loss_mark highest_loss norm norm_mark lowest_norm "
-        "highest_norm buffers deaf_for harmless_jump alarm has_fallen"
-    ).split(),
-    FailureCounts: (
-        "clean_steps failures spikes_in_a_row errors_in_a_row idle_in_a_row bad_cuts seen_cuts "
-        "bad_steps outage"
-    ).split(),
-    Rates: "anchor last_lr had_moments".split(),
-    Snapshot: "updates step lr loss file".split(),
-    Suspicion: "since sudden loss_before spent worst".split(),
-    MakeUp: "lost owed epochs_ahead epoch passes drawn".split(),
-    Launch: "settings began".split(),
-    Precision: "bf16 fp32_blocks overflows bf16_would_do guilty".split(),
-}
+VERSION = 3
 
 
-def dump(state: State) -> dict[str, Any]:
-    """It shares the state's containers, which are never changed in place."""
-    return _dump(
-        state,
-        version=VERSION,
-        ledger=dump_history(state.history),
-        progress=_dump(state.progress, health=_dump(state.progress.health)),
-        tally=_dump(state.counts),
-        rates=_dump(state.rates),
-        quarantine=state.quarantine.notes,
-        snapshots=[_dump(snapshot) for snapshot in state.snapshots],
-        suspicion=state.suspicion and _dump(state.suspicion),
-        make_up=_dump(state.make_up),
-        precision=_dump(state.precision),
-        launch=_dump(state.launch),
+@dataclass
+class Progress:
+    """What belongs to the weights. A rollback rewinds it."""
+
+    step: int = 0
+    """``batch_idx_train``, or the guard's own count of batches."""
+    updates: int = 0
+    norms: tuple[tuple[float, ...], ...] = ()
+    """Of recent batches: the gradient norm, the frames, and the frames per cut."""
+    update_norms: tuple[float, ...] = ()
+    """The gradient norms of recent updates, for ``clip_running``."""
+    surge: tuple[int, ...] = ()
+    """From and until which update the level of the norms is taken on trust."""
+    health: Health = Health()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The command that this run belongs to, if it may go on by itself."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    began: float = 0.0
+    """When that command first started, in seconds since 1970."""
+
+
+@dataclass
+class State:
+    ledger: Ledger
+    progress: Progress = field(default_factory=Progress)
+    counts: FailureCounts = field(default_factory=FailureCounts)
+    rates: Rates = field(default_factory=Rates)
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    snapshots: tuple[Snapshot, ...] = ()
+    best: int = 0
+    """The count of updates of the snapshot that has done best in the audits."""
+    last_audit: int = 0
+    suspicion: Suspicion | None = None
+    was_suspect: bool = False
+    """Since the start, or the last rollback to a lower rate."""
+    make_up: MakeUp = field(default_factory=MakeUp)
+    precision: Precision = field(default_factory=Precision)
+    overflows: Overflows = field(default_factory=Overflows)
+    since_rollback: int = 0
+    """Updates since the start or the last rollback."""
+    warm_up: int = 0
+    """Updates over which a lowered rate rises after that rollback."""
+    too_big: tuple[tuple[int, int, int], ...] = ()
+    """(cuts, longest cut, step) of pieces that ran out of memory."""
+    retries: tuple[int, ...] = ()
+    """The number of passing faults of each rank."""
+    dev_mark: float = math.inf
+    """This rank's lowest validation loss since that last rose."""
+    counts_from_zero: bool = False
+    """The script has had an epoch 0, so its last is ``num_epochs - 1``."""
+    epoch_began_at: int = 0
+    """The step at which this epoch began. The cuts that were blamed by then are on probation."""
+    launch: Launch = field(default_factory=Launch)
+
+    @property
+    def lr(self) -> float:
+        """The first group's rate now."""
+        return self.rates.last_lr_ratio * self.ledger.base_lr
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data. This runs in every step, for which ``dataclasses.asdict`` is too slow."""
+        return {
+            **vars(self),
+            "version": VERSION,
+            "ledger": ledger_as_dict(self.ledger),
+            "progress": {**vars(self.progress), "health": self.progress.health._asdict()},
+            "counts": dict(vars(self.counts)),
+            "rates": dict(vars(self.rates)),
+            "quarantine": self.quarantine.stored,
+            "snapshots": [dict(vars(snapshot)) for snapshot in self.snapshots],
+            "suspicion": self.suspicion and dict(vars(self.suspicion)),
+            "make_up": dict(vars(self.make_up)),
+            "precision": dict(vars(self.precision)),
+            "overflows": dict(vars(self.overflows)),
+            "launch": dict(vars(self.launch)),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> State:
+        """The state in the stored form of any version so far."""
+        if not isinstance(data, Mapping) or "version" not in data:
+            raise InputError(
+                "This is not a guard's state. Pass checkpoint['stability'] to load_state_dict, "
+                "or the whole checkpoint to resume."
+            )
+        check_version(data["version"], VERSION, "The guard's state")
+        try:
+            return _state_from(_with_tuples(migrate(data)))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The guard's state is damaged ({error!r}). Use an earlier checkpoint, or remove "
+                "the 'stability' entry from this one."
+            ) from error
+
+
+def ledger_as_dict(ledger: Ledger) -> dict[str, Any]:
+    return {**vars(ledger), "rollbacks": [dict(vars(rollback)) for rollback in ledger.rollbacks]}
+
+
+def ledger_from(data: Mapping[str, Any]) -> Ledger:
+    return Ledger(**{**data, "rollbacks": tuple(Rollback(**r) for r in data["rollbacks"])})
+
+
+def _state_from(data: dict[str, Any]) -> State:
+    del data["version"]
+    quarantine, progress = Quarantine(), data["progress"]
+    quarantine.replace({name: Entry(**entry) for name, entry in data["quarantine"].items()})
+    data.update(
+        ledger=ledger_from(data["ledger"]),
+        progress=Progress(**{**progress, "health": Health(**progress["health"])}),
+        counts=FailureCounts(**data["counts"]),
+        rates=Rates(**data["rates"]),
+        quarantine=quarantine,
+        snapshots=tuple(Snapshot(**snapshot) for snapshot in data["snapshots"]),
+        suspicion=data["suspicion"] and Suspicion(**data["suspicion"]),
+        make_up=MakeUp(**data["make_up"]),
+        precision=Precision(**data["precision"]),
+        overflows=Overflows(**data["overflows"]),
+        launch=Launch(**data["launch"]),
     )
+    return State(**data)
 
 
-def load(data: Mapping[str, Any]) -> State:
-    if not isinstance(data, Mapping) or "version" not in data:
-        raise InputError(
-            "This is not a guard's state. Pass checkpoint['stability'] to load_state_dict, "
-            "or the whole checkpoint to resume."
-        )
-    check_version(data["version"], VERSION, "The guard's state")
-    try:
-        data = _from_version_1(data) if data["version"] == 1 else data
-        progress = data["progress"]
-        return _load(
-            State,
-            data,
-            ledger=load_history(data["ledger"]),
-            progress=_load(
-                Progress,
-                progress,
-                health=_load(Health, {"has_fallen": False, **progress["health"]}),
-            ),
-            tally=_load(FailureCounts, data["tally"]),
-            rates=_load(Rates, data["rates"]),
-            quarantine=Quarantine.of(data["quarantine"]),
-            snapshots=tuple(_load(Snapshot, snapshot) for snapshot in data["snapshots"]),
-            suspicion=data["suspicion"] and _load(Suspicion, data["suspicion"]),
-            make_up=_load(MakeUp, data["make_up"]),
-            precision=_load(Precision, data["precision"]),
-            launch=_load(Launch, data["launch"]),
-        )
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The guard's state is damaged ({error!r}). Use an earlier checkpoint, or remove "
-            "the 'stability' entry from this one."
-        ) from error
-
-
-def dump_history(history: RollbackHistory) -> dict[str, Any]:
-    return _dump(history, setbacks=[_dump(r, cause=r.cause.value) for r in history.rollbacks])
-
-
-def load_history(data: Mapping[str, Any]) -> RollbackHistory:
-    records = (_load(RollbackRecord, r, cause=Cause(r["cause"])) for r in data["setbacks"])
-    return _load(RollbackHistory, data, setbacks=tuple(records))
-
-
-def _from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
-    """It had a trend of the loss in place of audits, and knew snapshots by their updates alone."""
-    new, progress = dump(State(load_history(old["ledger"]))), old["progress"]
-    trend, health = progress["trend"], Health()
-    for (norm, frames, _), loss in zip(progress["norms"][::-1], trend["recent"][::-1]):
-        health = health.after(loss, norm / frames, math.inf, deaf=False)
-    health = health._replace(
-        highest_loss=max(health.highest_loss, abs(trend["start"])), alarm=False
-    )
-    lr, skipped = old["last_lr"] * old["ledger"]["base_lr"], progress["step"] - progress["updates"]
-    return {
-        **new,
-        **old,
-        "progress": {**progress, "surge": (), "health": _dump(health)},
-        "tally": {**old["tally"], "outage": 0},
-        "rates": old,
-        "snapshots": [_dump(Snapshot(n, n + skipped, lr)) for n in old["snapshots"]],
-        "best": max((n for n in old["snapshots"] if n <= trend["good_until"]), default=0),
-        "last_audit": progress["updates"],
-    }
-
-
-def _dump(value: tuple[Any, ...], **nested: Any) -> dict[str, Any]:
-    return dict(zip(_KEYS[type(value)], value), **nested)
-
-
-def _load(kind: type, data: Mapping[str, Any], **nested: Any) -> Any:
-    return kind(*(nested[key] if key in nested else _frozen(data[key]) for key in _KEYS[kind]))
-
-
-def _frozen(value: Any) -> Any:
-    """With tuples for lists, which is what a trip through JSON makes of them."""
-    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+def _with_tuples(value: Any) -> Any:
+    """A copy with tuples for lists, which is what a trip through JSON makes of them."""
+    if isinstance(value, Mapping):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, (list, tuple)) else value

@@ -1,97 +1,217 @@
-"""What a guarded step returns."""
+"""One training step, from top to bottom."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
-from .policy.actions import Done, Rejection
+from .. import events
+from ..err import TrainingAborted
+from ..events import Cause, CutFault
+from .bad_cuts import BadCuts
+from .compute.agreement import Agreement
+from .compute.forward import Forward, LossFn, Pass
+from .data.batch import CutBatch, Sample
+from .outcome import NoInfo, Step
+from .recovery.monitor import Monitor
+from .recovery.rollback import Recovery
+from .reporting.records import FailureRecords
+from .rules import blame, spikes
+from .rules.evidence import Failure, Gradient, Rejection
+from .run import Run
+from .update import Updater
 
-
-class NoInfo(dict):
-    """The info of a step without any. It adds and logs as an empty ``MetricsTracker`` does."""
-
-    def __missing__(self, key: str) -> int:
-        return 0
-
-    def __add__(self, other: Any) -> Any:
-        return other
-
-    __radd__ = __add__
-
-    def __format__(self, spec: str) -> str:
-        return format(math.nan, spec) if spec else str(self)
-
-    def __str__(self) -> str:
-        return "over 0.00 frames. "
-
-    def write_summary(self, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to write to TensorBoard."""
+SPLIT_FOR = 2000
+"""Steps for which a size counts as too big. Memory may have been short for a passing reason."""
+SIZES_KEPT = 64
+"""Sizes that are remembered as too big: two for each of icefall's 30 buckets."""
 
 
-def add_info(total: Any, info: Any) -> Any:
-    """Sum the infos of two parts of a batch: with ``+``, or by key for a plain dict."""
-    if total is None or info is None:
-        return info if total is None else total
-    if isinstance(info, Mapping) and not hasattr(info, "__add__"):
-        return {key: add_info(total.get(key), info.get(key)) for key in {**total, **info}}
-    return total + info if hasattr(total, "__add__") else info
+class TrainingStep:
+    """All ranks must call each method together. Every decision rests on what they have agreed on,
+    so they take the same path, and meet in the same collectives."""
 
+    def __init__(
+        self,
+        *,
+        run: Run,
+        forward: Forward,
+        agreement: Agreement,
+        bad_cuts: BadCuts,
+        updater: Updater,
+        monitor: Monitor,
+        recovery: Recovery,
+        records: FailureRecords,
+    ) -> None:
+        self._run = run
+        self._forward = forward
+        self._optimizer = forward.optimizer
+        self._agreement = agreement
+        self._bad_cuts = bad_cuts
+        self._updater = updater
+        self._monitor = monitor
+        self._recovery = recovery
+        self._records = records
 
-@dataclass(frozen=True)
-class Step:
-    """The outcome of :meth:`Guard.step`. All but ``info`` is the same on every rank.
+    def run(self, number: int, batch: CutBatch, loss_fn: LossFn, update: bool | None) -> Step:
+        """Train on one batch, as step ``number``."""
+        config, optimizer = self._run.config, self._optimizer
+        completes_update = optimizer.held + 1 >= config.accumulate if update is None else update
 
-    >>> import tempfile, torch
-    >>> from icefall_stability import Guard
-    >>> def loss_fn(model, x):
-    ...     return model(x).square(), {"frames": 100}
-    >>> model = torch.nn.Linear(2, 1)
-    >>> with tempfile.TemporaryDirectory() as exp_dir:
-    ...     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
-    ...     good = guard.step(torch.ones(2), loss_fn)
-    ...     bad = guard.step(torch.full([2], math.nan), loss_fn)
-    >>> good.applied, good.info
-    (True, {'frames': 100})
-    >>> bad.applied, f"loss[{bad.info}]"
-    (False, 'loss[over 0.00 frames. ]')
-    """
+        own, found = self._gradient(number, batch, loss_fn, completes_update)
+        verdict = self._judge(number, found)
+        if config.watch_only:
+            own, found, verdict = self._overrule(verdict, own, found, batch, loss_fn)
 
-    applied: bool = False
-    """The weights were updated."""
+        if verdict.bug:
+            self._updater.discard()
+            raise own.error or TrainingAborted(verdict.bug)
+        if verdict.failure:
+            rejected = self._recovery.recover(self._drop_failed_gradient(verdict.failure))
+        elif verdict.rejected:
+            rejected = self._reject(verdict.rejected, completes_update)
+        else:
+            self._updater.hold(found, completes_update)
+            self._monitor.add_batch(Sample(batch, own.rows))
+            rejected = self._update(found.norm) if completes_update else None
 
-    counted: bool = False
-    """This batch's gradient was accepted: applied, or held for accumulation."""
+        applied = completes_update and not rejected
+        if update and optimizer.held:  # this batch was rejected, but the others still count
+            flush_rejected = self._update()
+            applied, rejected = not flush_rejected, flush_rejected or rejected
+        if self._run.params.is_due("save_every_n", number) or rejected is Rejection.DIVERGENCE:
+            self._monitor.note_save()
+        return self._outcome(own, found, applied, rejected)
 
-    rolled_back: bool = False
-    """The run went back to a snapshot. Save a checkpoint now if you want exact resume."""
+    def flush(self) -> bool:
+        """Apply what is held, and return whether the weights changed."""
+        return bool(self._optimizer.held) and not self._update()
 
-    reason: str | None = None
-    """Why the batch did not count: ``overflow``, ``spike``, ``non_finite``, ``precision``,
-    ``error``, ``empty``, ``device`` or ``divergence``."""
+    def _gradient(
+        self, number: int, batch: CutBatch, loss_fn: LossFn, completes_update: bool
+    ) -> tuple[Pass, Gradient]:
+        """This rank's pass, whose gradient is left in ``.grad``, and what all ranks have found."""
+        run, state, agreement = self._run, self._run.state, self._agreement
+        if state.too_big:
+            state.too_big = tuple(s for s in state.too_big if abs(number - s[2]) < SPLIT_FOR)
+        self._forward.begin_step([size[:2] for size in state.too_big], state.precision)
+        self._optimizer.begin_step(completes_update)
+        self._monitor.loss_fn = loss_fn
+        if number < run.silent_until:
+            return agreement.unguarded_gradient(batch, loss_fn)
 
-    loss: float = math.nan
-    """The loss of the cuts that were used, summed over ranks; NaN on a rejected step."""
+        with self._records.sampling(number, state):
+            rows = self._bad_cuts.usable_rows(batch, loss_fn, agreement.report)
+            own, found = agreement.gradient(batch, rows, loss_fn, self._monitor.last_good_batch)
+        self._records.note_step(number, batch, self._forward.buffers.generators, found)
+        return own, found
 
-    info: Any = field(default_factory=NoInfo)
-    """This rank's info from ``loss_fn``. On a rejected step it is empty, and adds as zero."""
+    def _judge(self, number: int, found: Gradient) -> blame.Verdict:
+        """Ask the rules, and record what the step has shown."""
+        run, state = self._run, self._run.state
+        progress, counts, outage = state.progress, state.counts, state.counts.outage
+        state.make_up.count_batch(steps=number - progress.step)
+        progress.step = number
+        if number < run.silent_until:
+            return blame.Verdict()
+        if found.reports:
+            self._note_reports(found)
 
-    _norm: Any = field(default=math.nan, repr=False)
+        limit = spikes.is_spike(found, progress, run.config, self._optimizer.clips)
+        context = blame.Context(
+            is_spike=limit is not None,
+            loss_is_wild=found.cuts > 0 and progress.health.is_wild(found.loss_per_frame),
+            has_trained=bool(progress.norms or state.ledger.rollbacks),
+            can_go_back=state.since_rollback > 0,
+        )
+        verdict = blame.judge_batch(found, counts, context, run.config)
 
-    @property
-    def grad_norm(self) -> float:
-        """The update's gradient norm before clipping. On several ranks this reads the device."""
-        return float(self._norm)
+        if found.reports and not counts.outage:  # a failing device is no cut's fault
+            self._bad_cuts.record(found, verdict.blames_cuts)
+        accepted = not (verdict.failure or verdict.rejected or verdict.bug)
+        self._monitor.add_signals(found, context.is_spike, accepted, verdict.rejected)
+        if limit is not None and verdict.rejected is Rejection.SPIKE:
+            run.emit(events.SpikeSkipped(number, norm=found.norm, limit=limit, batch=found.shape))
+        if outage and not counts.outage:  # the device works again, and its steps are owed
+            self._recovery.give_back_steps(outage)
+        if accepted and spikes.surge_has_passed(progress, run.config):
+            return blame.Verdict(failure=Failure(Cause.SPIKES, onset=progress.surge[0]))
+        return verdict
 
+    def _note_reports(self, found: Gradient) -> None:
+        """Sizes that did not fit, passing faults, cuts that work again, and overflows."""
+        state, emit = self._run.state, self._run.emit
+        step = state.progress.step
+        retries = [*state.retries, *[0] * (len(found.reports) - len(state.retries))]
+        for rank, report in enumerate(found.reports):
+            if report.too_big:
+                cuts, frames = report.too_big[-1]
+                emit(
+                    events.BatchSplit(step, cuts=cuts, frames=frames, rank=rank, batch=report.shape)
+                )
+            # If a cut did not fit even alone, the batch's size was not the trouble.
+            too_large = any(cut.reason is CutFault.TOO_LARGE for cut in report.failing_cuts)
+            if not (report.raised or too_large):
+                sizes = ((cuts, longest, step) for cuts, longest in report.too_big)
+                state.too_big = (*state.too_big, *sizes)[-SIZES_KEPT:]
+            if fault := report.passing_fault:
+                retries[rank] += 1
+                emit(events.Retried(step, reason=fault, count=retries[rank], rank=rank))
+            for error in report.load_errors:
+                emit(events.LoadFailed(step, error=error, rank=rank))
+            if report.unsearched:
+                passes = report.passes
+                emit(events.SearchAbandoned(step, passes=passes, rank=rank, batch=report.shape))
+            for event in report.events:
+                emit(event)
+        state.retries = tuple(retries)
+        self._bad_cuts.release_working(found)
+        if any(report.finite_in_fp32 and report.clean for report in found.reports):
+            state.overflows.add(step, found.reports)
 
-def outcome(done: Done, loss: float, info: Any, norm: Any) -> Step:
-    """What the user is told of a step that ended so."""
-    reason = done.reason
-    if reason not in (None, Rejection.OVERFLOW):  # the stock loop logs an overflow's loss too
-        loss, info = math.nan, NoInfo()
-    flags = (done.applied, reason is None, reason is Rejection.DIVERGENCE)
-    return Step(
-        *flags, reason.value if reason else None, loss, info, norm if done.applied else math.nan
-    )
+    def _overrule(
+        self, verdict: blame.Verdict, own: Pass, found: Gradient, batch: CutBatch, loss_fn: LossFn
+    ) -> tuple[Pass, Gradient, blame.Verdict]:
+        """For ``watch_only``: report the remedy, and then do what the stock loop would."""
+        if verdict.failure:
+            self._recovery.recover(verdict.failure)
+        if found.reports or verdict.failure:  # the gradient in place may not be the stock loop's
+            own, found = self._agreement.unguarded_gradient(batch, loss_fn)
+        if self._optimizer.scaling and not math.isfinite(found.norm):
+            return own, found, blame.Verdict(rejected=Rejection.OVERFLOW)
+        return own, found, blame.Verdict()
+
+    def _drop_failed_gradient(self, failure: Failure) -> Failure:
+        """For a collapsed scale, first find the gradient that overflowed."""
+        if failure.cause is Cause.SCALE:
+            names = self._run.ranks.gather(self._forward.first_bad_gradient())
+            failure = failure._replace(where=next(filter(None, names), None))
+        self._updater.discard()
+        return failure
+
+    def _reject(self, reason: Rejection, completes_update: bool) -> Rejection | None:
+        if reason is Rejection.OVERFLOW:
+            self._updater.shrink_scale(completes_update)
+        else:
+            self._updater.discard()
+        failure = self._monitor.check_weights()
+        return (failure and self._recovery.recover(failure)) or reason
+
+    def _update(self, last_norm: float = math.nan) -> Rejection | None:
+        """Apply what is held. Then check, audit and snapshot the new weights, if that is due."""
+        failure = self._updater.apply(last_norm)
+        failure = failure or self._monitor.after_update(is_flush=math.isnan(last_norm))
+        return self._recovery.recover(failure) if failure else None
+
+    def _outcome(
+        self, own: Pass, found: Gradient, applied: bool, rejected: Rejection | None
+    ) -> Step:
+        has_loss = rejected in (None, Rejection.OVERFLOW)  # the stock loop logs an overflow's too
+        return Step(
+            applied=applied,
+            counted=rejected is None,
+            rolled_back=rejected is Rejection.DIVERGENCE,
+            reason=rejected.value if rejected else None,
+            loss=found.loss if has_loss else math.nan,
+            info=own.info if has_loss and own.loss is not None else NoInfo(),
+            _norm=self._optimizer.last_norm if applied else math.nan,
+        )

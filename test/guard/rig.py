@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from icefall_stability import Guard, GuardConfig
-from icefall_stability.guard.act import reducer, replicas, snapshots
+from icefall_stability.guard.compute import reducer
+from icefall_stability.guard.recovery import replicas, snapshots
 from icefall_stability.testing import inject
 
 VOCAB, DIM, FRAMES_PER_TOKEN = 6, 8, 4

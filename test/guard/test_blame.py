@@ -23,8 +23,8 @@ from lhotse.dataset import (
 from torch.utils.data import DataLoader
 
 from icefall_stability import InputError, TrainingAborted, read_quarantine
-from icefall_stability.guard.local import dataset as loading
-from icefall_stability.guard.quarantine import QuarantineFile
+from icefall_stability.guard.data import dataset as loading
+from icefall_stability.guard.data.quarantine import QuarantineFile
 
 from .rig import DIM, ctc, ids, make_batch, make_unalignable
 from .test_loader import energy, feature_cut

@@ -190,7 +190,7 @@ def trains_until_told(exp_dir):
 
 
 def test_a_second_live_job_is_refused(tmp_path, rig, monkeypatch):
-    monkeypatch.setattr("icefall_stability.guard.job.job._WAIT_FOR_THE_LOCK", 0.1)
+    monkeypatch.setattr("icefall_stability.guard.process.job._WAIT_FOR_THE_LOCK", 0.1)
     first = start(trains_until_told, tmp_path)
     while not (tmp_path / "stability" / "status.json").exists():
         time.sleep(0.05)

@@ -139,7 +139,7 @@ def test_an_indexed_manifest_resumes_exactly(run, cuts, tmp_path, monkeypatch, k
             seen.append(ids(batch))
         return seen, sampler.state_dict()
 
-    monkeypatch.setattr("icefall_stability.guard.local.indexed._BATCHES_A_STATE", 4)
+    monkeypatch.setattr("icefall_stability.guard.data.indexed._BATCHES_A_STATE", 4)
     cuts.to_file(tmp_path / "cuts.jsonl")
     pieces, state = [], None
     for stop in (3, 1, 7, None):

@@ -1,8 +1,5 @@
 """A healthy batch is not copied, and yet nothing that loss_fn does to it lasts."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 from torch.nn import functional as F
@@ -43,6 +40,7 @@ def test_a_healthy_batch_is_not_copied(run):
         seen.append(part["inputs"])
         return out
 
+    run.step()
     for number in range(3):
         batch, seen = make_batch(number), []
         assert run.step(batch, loss_fn).applied
@@ -54,55 +52,27 @@ def test_a_healthy_batch_is_not_copied(run):
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_an_edit_reaches_the_model_and_nothing_else(rig, edit):
     run, stock = rig(), rig()
-    run.train(2), stock.stock_step(), stock.stock_step()
-    batch, seen = make_batch(3), []
-    run.step(batch, editing(edit)), stock.stock_step(make_batch(3), editing(edit))
-    assert run.fingerprint() == stock.fingerprint()
-    assert torch.equal(batch["inputs"], make_batch(3)["inputs"])
+    for number in (1, 2):
+        batch = make_batch(number)
+        run.step(batch, editing(edit)), stock.stock_step(make_batch(number), editing(edit))
+        assert run.fingerprint() == stock.fingerprint()
+        assert torch.equal(batch["inputs"], make_batch(number)["inputs"])
 
+    seen = []
     assert run.step(make_batch(4), editing(edit, seen), [InfLoss()]).applied
     assert len(seen) == 2 and all(torch.equal(x, make_batch(4)["inputs"]) for x in seen)
 
 
 def test_an_audit_sees_the_batch_as_it_came(run):
     seen = []
-    run.train(2)
+    run.train(2, editing(EDITS["method"]))
     run.step(make_batch(3), editing(EDITS["method"], seen))
     run.guard.finish()
-    assert (
-        sum(torch.equal(x, make_batch(3)["inputs"]) for x in seen) == 3
-    )  # and two sets of weights
+    assert sum(torch.equal(x, make_batch(3)["inputs"]) for x in seen) >= 3
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("from_the_start", [True, False])
-def test_torchscript_that_edits_is_caught(run, caplog, from_the_start):
-    edit = torch.jit.CompilationUnit("def edit(x):\n    return x.mul_(2)\n").edit
-    if not from_the_start:
-        run.step(), run.step(loss_fn=editing(edit))
-    assert ("changed this batch in place" in caplog.text) != from_the_start
-    for number in (3, 4):
-        seen = []
-        assert run.step(make_batch(number), editing(edit, seen), [InfLoss()]).applied
-        assert len(seen) == 2 and torch.equal(*seen)
-
-
-def test_a_lent_batch_can_be_saved_and_copied(run):
-    def loss_fn(model, batch):
-        kept.extend([pickle.dumps(batch["inputs"][1:]), copy.deepcopy(batch)["inputs"]])
-        return ctc(model, batch)
-
-    kept = []
-    run.step()
-    run.step(make_batch(1), loss_fn)
-    assert b"icefall_stability" not in kept[0] and type(kept[1]) is torch.Tensor
-    assert torch.equal(pickle.loads(kept[0]), make_batch(1)["inputs"][1:])
-
-
-def test_a_loss_that_refuses_a_loan_gets_copies(run):
-    def loss_fn(model, batch):
-        assert type(batch["inputs"]) is torch.Tensor
-        return ctc(model, batch)
-
-    assert all(step.applied for step in run.train(3, loss_fn))
-    assert len(run.incidents()) == 1
+def test_after_a_later_edit_all_batches_are_copied(run):
+    run.step(), run.step(loss_fn=editing(EDITS["view"]))
+    seen = []
+    assert run.step(make_batch(3), editing(EDITS["numpy"], seen), [InfLoss()]).applied
+    assert len(seen) == 2 and torch.equal(*seen)

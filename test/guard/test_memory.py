@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from icefall_stability.guard.local.forward import is_out_of_memory
+from icefall_stability.guard.compute.forward import is_out_of_memory
 from icefall_stability.testing import OutOfMemory
 
 from .rig import Net, ctc, ids, make_batch

@@ -31,7 +31,7 @@ def test_it_goes_on_in_bf16(rig, fp16, loss_fn):
 
 
 def test_without_bf16_only_the_guilty_block_goes_to_fp32(rig, fp16, monkeypatch):
-    monkeypatch.setattr("icefall_stability.guard.local.forward.has_bf16", lambda device: False)
+    monkeypatch.setattr("icefall_stability.guard.compute.forward.has_bf16", lambda device: False)
     run, types = rig(net=Wide, **fp16()), []
     run.model.out.register_forward_hook(lambda module, x, y: types.append(y.dtype))
     assert all(step.applied for step in outgrow(run))

@@ -21,7 +21,7 @@ from icefall_stability import (
     load_latest_checkpoint,
     save_checkpoint,
 )
-from icefall_stability.guard.act.reducer import CAN_OVERLAP
+from icefall_stability.guard.compute.reducer import CAN_OVERLAP
 from icefall_stability.testing import (
     GradientSpike,
     InfLoss,

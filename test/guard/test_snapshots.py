@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from icefall_stability.guard.act import snapshots
+from icefall_stability.guard.recovery import snapshots
 from icefall_stability.testing import NanWeight
 
 from .rig import fingerprint
@@ -73,7 +73,7 @@ def test_a_write_that_fails_behind_the_step_is_told_and_not_lost(rig, disk, full
 
 IN_MID_WRITE = """
 import os, pathlib, sys, time, torch
-from icefall_stability.guard.act import snapshots
+from icefall_stability.guard.recovery import snapshots
 from test.guard.rig import Rig
 
 def slowly(content, file):

@@ -129,10 +129,10 @@ def test_to_go_on_works_for_a_script_that_ignores_start_batch(tmp_path, corpus):
 
 
 def test_the_command_to_go_on_keeps_torchrun(monkeypatch):
-    from icefall_stability.guard.script import Script
+    from icefall_stability.guard.params import IcefallParams
 
     environ = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     monkeypatch.setattr(os, "environ", {**environ, "TORCHELASTIC_MAX_RESTARTS": "3"})
     monkeypatch.setattr(sys, "argv", ["my train.py", "--seed", "1"])
     expected = "torchrun --nproc_per_node=2 --max_restarts=3 'my train.py' --seed 1"
-    assert shlex.join(Script.command()) == expected
+    assert shlex.join(IcefallParams.command()) == expected

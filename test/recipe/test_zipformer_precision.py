@@ -75,7 +75,7 @@ def ctc_with_its_own_autocast(model, batch):
 @pytest.mark.parametrize("loss_fn", [ctc, ctc_with_its_own_autocast])
 @pytest.mark.parametrize("has_bf16", [True, False])
 def test_it_goes_on_with_more_range(model, tmp_path, monkeypatch, loss_fn, has_bf16):
-    monkeypatch.setattr("icefall_stability.guard.local.forward.has_bf16", lambda device: has_bf16)
+    monkeypatch.setattr("icefall_stability.guard.compute.forward.has_bf16", lambda device: has_bf16)
     optimizer, scaler = scaled_adam(model, 0.045), torch.amp.GradScaler("cpu", init_scale=1.0)
     keys, events = list(model.state_dict()), []
     guard = Guard(

@@ -1,0 +1,1 @@
+"""From a batch to new weights: the passes, the agreement of the ranks, and the update."""

@@ -1,0 +1,1 @@
+"""Batches and their cuts: loading, screening, picking rows, and the quarantine."""

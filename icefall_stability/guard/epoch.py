@@ -1,0 +1,160 @@
+"""One epoch: the loader's own pass, further passes that make up lost steps, and the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from .. import events
+from ..events import Cause
+from .compute.agreement import Agreement
+from .compute.schedule import Schedule
+from .feed import Feed
+from .process.job import Job
+from .recovery import exp_dir
+from .recovery.monitor import Monitor
+from .recovery.restore import Restorer
+from .recovery.rollback import Recovery
+from .recovery.start import Start
+from .rules.evidence import Failure
+from .run import Run
+
+
+class Epochs:
+    """All ranks must call each method together."""
+
+    def __init__(
+        self,
+        *,
+        run: Run,
+        job: Job,
+        start: Start,
+        feed: Feed,
+        agreement: Agreement,
+        schedule: Schedule,
+        restorer: Restorer,
+        monitor: Monitor,
+        recovery: Recovery,
+    ) -> None:
+        self._run = run
+        self._job = job
+        self._start = start
+        self._feed = feed
+        self._agreement = agreement
+        self._schedule = schedule
+        self._restorer = restorer
+        self._monitor = monitor
+        self._recovery = recovery
+        self._is_first = True
+        self.steps_taken = 0
+        """Calls of ``Guard.step`` in this process."""
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        run, feed, steps_before = self._run, self._feed, self.steps_taken
+        resumed = self._is_first and not self.steps_taken and run.state.progress.step > 0
+        self._is_first = False
+        self._begin(resumed)
+        yield from self._with_epoch_files(feed.own_pass(loader))
+        if feed.drawn and self.steps_taken == steps_before and not resumed:
+            return  # this was no training loop
+        self._start.begin()
+
+        has_more = True
+        while True:
+            self._agreement.end_of_data()
+            if feed.drawn and not resumed:
+                feed.warn_of_unknown_cuts()
+            with self._job.auditing():
+                failure = self._monitor.check_weights()
+                if not (failure or feed.drawn or resumed):
+                    failure = Failure(Cause.NO_BATCH)
+                makes_up = not failure and has_more and self._begin_further_pass()
+                if not (failure or makes_up):
+                    failure = self._end()
+                rolled_back = failure and self._recovery.recover(failure, is_end=self._is_last())
+            if makes_up:
+                steps_before = self.steps_taken
+                run.publish_state()
+                yield from self._with_epoch_files(feed.further_pass(loader))
+                has_more = self.steps_taken > steps_before
+            elif rolled_back:
+                self._write_epochs_regained()
+            else:
+                if failure and self._is_last():  # a dry run has only reported it
+                    self._job.finished()
+                return self._monitor.note_save()
+
+    def finish(self, problem: str | None) -> None:
+        """Give the verdict. There is no data left, so weights that fail end the run."""
+        self._start.begin()
+        with self._job.auditing():
+            failure = Failure(Cause.REJECTED, problem) if problem else self._verdict(None)
+            if failure:
+                self._recovery.recover(failure, is_end=True, has_data=False)
+        self._job.finished()
+
+    def _begin(self, resumed: bool) -> None:
+        state, epoch = self._run.state, self._run.params.epoch
+        make_up = state.make_up
+        if not (resumed and make_up.epoch == epoch):  # else it goes on where it was cut off
+            state.epoch_began_at = state.progress.step
+            make_up.epoch, make_up.passes, make_up.drawn = epoch, 0, 0
+        state.counts_from_zero = state.counts_from_zero or epoch == 0
+        self._run.emit(events.Running(state.progress.step))
+        self._write_epochs_regained()
+
+    def _begin_further_pass(self) -> bool:
+        """Returns whether there are steps to make up."""
+        state, make_up = self._run.state, self._run.state.make_up
+        if not (make_up.owed and self._run.config.make_up):
+            return False
+        if not make_up.passes:
+            self._run.emit(events.MakingUp(state.progress.step, steps=make_up.owed))
+        make_up.passes, make_up.drawn = make_up.passes + 1, 0
+        return True
+
+    def _end(self) -> Failure | None:
+        run = self._run
+        run.state.make_up.passes = run.state.make_up.drawn = 0
+        if not self._is_last():
+            return None
+        return self._verdict(str(run.exp_dir / f"epoch-{run.params.epoch}.pt"))
+
+    def _is_last(self) -> bool:
+        left = self._run.params.epochs_left()
+        return left is not None and left <= self._run.state.counts_from_zero
+
+    def _verdict(self, checkpoint: str | None) -> Failure | None:
+        state = self._run.state
+        if not (state.progress.step or state.ledger.rollbacks):
+            return Failure(Cause.NO_BATCH)
+        failure = self._monitor.final_audit(checkpoint)
+        if not failure:
+            self._job.finished()
+        return failure
+
+    def _with_epoch_files(self, batches: Iterator[Any]) -> Iterator[Any]:
+        try:
+            for batch in batches:
+                yield batch
+                if self._run.state.make_up.epochs_ahead:
+                    self._write_epochs_regained()
+        finally:
+            batches.close()  # type: ignore[attr-defined]
+
+    def _write_epochs_regained(self) -> None:
+        """Write each set-aside ``epoch-N.pt`` whose step the run has reached again."""
+        run, state, make_up = self._run, self._run.state, self._run.state.make_up
+        while make_up.epochs_ahead and make_up.epochs_ahead[0][1] <= state.progress.step:
+            epoch = make_up.epochs_ahead[0][0]
+            make_up.epochs_ahead = make_up.epochs_ahead[1:]
+            run.emit(events.EpochRewritten(state.progress.step, epoch=epoch))
+            if run.ranks.rank == 0:
+                # Whoever starts from that file goes through the later epochs, and owes nothing.
+                repaid = replace(make_up, owed=0, epochs_ahead=(), passes=0, drawn=0)
+                content = self._restorer.collect(replace(state, make_up=repaid))
+                exp_dir.save({**content, "cur_epoch": epoch}, run.exp_dir / f"epoch-{epoch}.pt")
+        now_in = make_up.epochs_ahead[0][0] if make_up.epochs_ahead else None
+        self._schedule.follow(run.params.epoch, now_in)
+        run.publish_state()

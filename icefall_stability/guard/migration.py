@@ -1,0 +1,87 @@
+"""Bring the guard's state and its ledger from an earlier stored version to the present one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .data.quarantine import Entry
+from .rules.health import Health
+
+
+def migrate(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if state["version"] == 1:
+        state = _from_version_1(state)
+    if state["version"] == 2:
+        state = _from_version_2(state)
+    return state
+
+
+def migrate_ledger(ledger: Mapping[str, Any]) -> dict[str, Any]:
+    """From version 1 or 2, which are alike."""
+    kept = {key: ledger[key] for key in ("run", "asked_lr", "base_lr", "forgiven")}
+    return {**kept, "rollbacks": ledger["setbacks"]}
+
+
+def _from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It had a trend of the loss in place of audits, and knew snapshots by their updates alone."""
+    progress = old["progress"]
+    trend, health = progress["trend"], Health()
+    for (norm, frames, _), loss in zip(progress["norms"][::-1], trend["recent"][::-1]):
+        health = health.after(loss, norm / frames, math.inf, deaf=False)
+    highest_loss = max(health.highest_loss, abs(trend["start"]))
+    health = health._replace(highest_loss=highest_loss, alarm=False)
+    lr, skipped = old["last_lr"] * old["ledger"]["base_lr"], progress["step"] - progress["updates"]
+    return {
+        **old,
+        "version": 2,
+        "progress": {**progress, "surge": (), "health": health._asdict()},
+        "rates": {key: old[key] for key in ("anchor", "last_lr", "had_moments")},
+        "snapshots": [{"updates": n, "step": n + skipped, "lr": lr} for n in old["snapshots"]],
+        "best": max((n for n in old["snapshots"] if n <= trend["good_until"]), default=0),
+        "last_audit": progress["updates"],
+        "suspicion": None,
+        "make_up": {},
+        "precision": {},
+        "launch": {},
+    }
+
+
+def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It had other names, and each quarantine entry as its comment in the file."""
+    progress, rates, precision = old["progress"], old["rates"], old["precision"]
+    unchanged = (
+        *("snapshots", "best", "last_audit", "suspicion", "was_suspect", "make_up", "launch"),
+        *("since_rollback", "warm_up", "too_big", "retries", "dev_mark", "counts_from_zero"),
+        "epoch_began_at",
+    )
+    return {
+        **_picked(old, *unchanged),
+        "version": 3,
+        "ledger": migrate_ledger(old["ledger"]),
+        "progress": _picked(
+            progress, "step", "updates", "norms", "update_norms", "surge", "health"
+        ),
+        "counts": old["tally"],
+        "rates": {
+            "first_group_lr_ratio": rates["anchor"],
+            "last_lr_ratio": rates["last_lr"],
+            "has_moments": rates["had_moments"],
+        },
+        "quarantine": {
+            cut_id: Entry.from_comment(comment)._asdict()
+            for cut_id, comment in old["quarantine"].items()
+        },
+        "precision": _picked(precision, "bf16", "fp32_blocks"),
+        "overflows": {
+            "steps": precision.get("overflows", ()),
+            "bf16_would_do": precision.get("bf16_would_do", False),
+            "blocks": precision.get("guilty", ()),
+        },
+    }
+
+
+def _picked(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """Those that are there. The others get their defaults."""
+    return {key: data[key] for key in keys if key in data}

@@ -1,0 +1,117 @@
+"""What the guard reads and writes in the training script's ``params``."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from ..checkpoint.io import PARTS
+from ..err import as_mapping, rate_key
+from .config import FLAG_PREFIX
+
+COMMAND_LINE = "command line"
+"""Its key among the settings."""
+
+_REWOUND = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
+_PLAIN = (bool, int, float, str, PurePath, type(None))
+_NO_SETTING = re.compile(
+    rf"^({FLAG_PREFIX}|best_|cur_|master_|local_rank$|batch_idx_|(train|valid)_loss$|exp_dir$)"
+    r"|(^|_)(port|job_?id|host(name)?)$"
+)
+"""Entries that differ between two starts of one run."""
+
+
+class IcefallParams:
+    """A view of icefall's ``params``. Any entry may be missing."""
+
+    def __init__(self, params: Any) -> None:
+        self.values: Any = as_mapping(params)
+        self.lr_key = rate_key(self.values)
+        self.batch_idx_train: int | None = None
+        """For this step; None if the script does not raise it, and the guard counts."""
+        self._last_seen: int | None = None
+
+    def next_step(self, last_step: int, holds: bool) -> int:
+        """The number of the step that begins. A script that accumulates may count only updates."""
+        counter = self.values.get("batch_idx_train")
+        self.batch_idx_train = counter if counter != self._last_seen else None
+        self._last_seen = counter
+        stays = holds and counter is not None
+        return self.batch_idx_train or last_step + (not stays)
+
+    @property
+    def epoch(self) -> int | None:
+        return self.values.get("cur_epoch")
+
+    def epochs_left(self) -> int | None:
+        """After the present one, if the script counts from 1."""
+        planned = self.values.get("num_epochs")
+        return None if planned is None or self.epoch is None else planned - self.epoch
+
+    def is_due(self, period_key: str, step: int) -> bool:
+        """Whether icefall saves, or averages, after this step."""
+        period = self.values.get(period_key)
+        return bool(period) and step % period == 0
+
+    def plain_entries(self, *more: type) -> dict[str, Any]:
+        """Those that a snapshot holds, and those of further types."""
+        kinds = (*_PLAIN, *more)
+        return {k: v for k, v in self.values.items() if isinstance(v, kinds) and k not in PARTS}
+
+    def settings(self) -> dict[str, Any]:
+        """Before the first step: what tells this command from another."""
+        entries = self.plain_entries().items()
+        found = ((key, value) for key, value in entries if not _NO_SETTING.search(str(key)))
+        settings = {key: str(v) if isinstance(v, PurePath) else v for key, v in found}
+        flags = (word[2:].partition("=")[0] for word in sys.argv if word.startswith("--"))
+        if any(flag.replace("-", "_") in self.values for flag in flags):  # so they are the script's
+            settings[COMMAND_LINE] = shlex.join(sys.argv)
+        return settings
+
+    def go_on_from(self, checkpoint: Mapping[str, Any], ends_epoch: bool) -> None:
+        """Set what icefall's ``load_checkpoint_if_available`` sets."""
+        keys = (*_REWOUND, "batch_idx_train")
+        self.values.update({key: checkpoint[key] for key in keys if key in checkpoint})
+        if "cur_epoch" in checkpoint:
+            self.values["start_epoch"] = checkpoint["cur_epoch"] + ends_epoch
+
+    def rewind(self, step: int, snapshot: Mapping[str, Any]) -> None:
+        """Put back the count of batches, and the best losses."""
+        if self.values.get("batch_idx_train"):
+            self._last_seen = self.values["batch_idx_train"] = step
+            self.batch_idx_train = self.batch_idx_train and step
+        self.values.update({k: snapshot[k] for k in _REWOUND if k in self.values and k in snapshot})
+
+    def start_flags(self, step: int, checkpoint: Mapping[str, Any]) -> dict[str, str]:
+        """For ``checkpoint-<step>.pt``. Older scripts can start only at an epoch's beginning."""
+        if "start_epoch" in self.values and "start_batch" not in self.values:
+            return {"--start-epoch": str(checkpoint.get("cur_epoch", self.values["start_epoch"]))}
+        return {"--start-batch": str(step)}
+
+    @staticmethod
+    def command() -> list[str]:
+        """The words that start this process, under ``torchrun`` if it is."""
+        script, *flags = sys.argv or [""]
+        program = ["-m", Path(script).parent.name] if script.endswith("__main__.py") else [script]
+        module = getattr(sys.modules["__main__"], "__spec__", None)
+        if module is not None and module.origin == script:
+            program = ["-m", module.name.removesuffix(".__main__")]
+        needs_python = script.endswith(".py")
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return [*_torchrun(os.environ), *["--no_python"] * (not needs_python), *program, *flags]
+        return [*["python"] * needs_python, *program, *flags]
+
+
+def _torchrun(environ: Mapping[str, str]) -> list[str]:
+    """Spelt with underscores, which every torch takes."""
+    variables = {"nproc_per_node": "LOCAL_WORLD_SIZE", "max_restarts": "TORCHELASTIC_MAX_RESTARTS"}
+    if environ.get("WORLD_SIZE") != environ.get("LOCAL_WORLD_SIZE"):
+        variables.update(nnodes="GROUP_WORLD_SIZE", node_rank="GROUP_RANK")
+        variables.update(master_addr="MASTER_ADDR", master_port="MASTER_PORT")
+    known = {flag: environ[name] for flag, name in variables.items() if name in environ}
+    return ["torchrun", *(f"--{flag}={value}" for flag, value in known.items())]

@@ -1,0 +1,1 @@
+"""Audits, snapshots and rollbacks, and every way to start or resume a run."""

@@ -1,0 +1,1 @@
+"""Listeners, failure records and their replay. Nothing here changes the run."""

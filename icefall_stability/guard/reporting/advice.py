@@ -1,0 +1,162 @@
+"""The report with which the guard gives up."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...err import describe_run
+from ...events import CAUSES, Aborted, Cause, CutFault
+from ..config import GuardConfig
+from ..data.quarantine import FILENAME
+from ..params import IcefallParams
+from ..rules.evidence import Failure, Obstacle
+from ..rules.ledger import Rollback
+from ..rules.rate import Plan
+from ..rules.thresholds import LIMITS
+from ..state import State
+
+_CHECK_DATA = "`icefall-stability check-data --read-data` on the training manifest"
+_ON_DEVICE = (
+    "The learning rate is not the cause, and neither is the data.",
+    "Go on on another device or host. If it fails there too, the loss itself has changed: look "
+    "for what in it depends on the step or the epoch.",
+)
+_ON_DEAF = (
+    "It has learnt only how often each token comes. If the run was short, train for longer. "
+    "Otherwise train anew at a lower rate, and check that the transcripts belong to the audio."
+)
+_ON_NO_BATCH = (
+    "Check that the manifest has cuts, that the filters keep some, and that drop_last does not "
+    "drop them all. A generator can be iterated only once."
+)
+_OBSTACLES = {
+    None: "",
+    Obstacle.NO_EARLIER_WEIGHTS: "There are no earlier weights to return to.",
+    Obstacle.BUDGET_SPENT: "All {config.max_rollbacks} rollbacks are spent.",
+    Obstacle.AT_FLOOR: "base_lr is at its floor of {base_lr:g}.",
+    Obstacle.NO_SNAPSHOT: "There is no snapshot to return to.",
+    Obstacle.TOO_FAR: "The last good point is over {config.max_rollback_steps} steps back.",
+    Obstacle.NO_DATA_LEFT: "The final weights are not sound.",
+}
+
+
+def aborted(
+    *,
+    step: int,
+    failure: Failure,
+    plan: Plan,
+    state: State,
+    config: GuardConfig,
+    params: IcefallParams,
+    folder: Path,
+    checkpoint: str | None,
+    start_flags: Mapping[str, str],
+    explanation: str,
+) -> Aborted:
+    """What went wrong, what to change, and the command to go on with.
+
+    Args:
+      start_flags: Those by which the script goes on from ``checkpoint``. There are none if that
+        is where the run started.
+    """
+    cause, module, ledger = failure.cause, failure.where, state.ledger
+    record, rate_is_cause = plan.record, plan.rate_is_cause
+    flags, next_lr = dict(start_flags), None
+    if cause is Cause.DEVICE:
+        advice, module = [f"It fails on {module}.", *_ON_DEVICE], None
+    elif cause is Cause.REJECTED:
+        advice, module = [str(module)], None
+    elif cause is Cause.NO_BATCH:
+        advice = [_ON_NO_BATCH]
+    elif record is None and cause is Cause.DEAF:
+        advice = [_ON_DEAF]
+    elif record is None:
+        advice = _on_data(cause, state, config, folder / FILENAME)
+    else:
+        advice = _on_rate([*ledger.tries, record], rate_is_cause)
+        next_lr = float(f"{ledger.base_lr * config.back_off:.3g}") if rate_is_cause else None
+    if next_lr:
+        flags["--" + (params.lr_key or "base_lr").replace("_", "-")] = f"{next_lr:g}"
+    why = _OBSTACLES[plan.obstacle].format(config=config, base_lr=ledger.base_lr)
+    at_start = checkpoint and not start_flags
+    lines = [
+        f"Training stopped at step {step}. {CAUSES[cause]}. {why}".strip(),
+        *([f"First non-finite module: {module}"] if module else []),
+        *filter(None, [explanation]),
+        *advice,
+        f"Last good checkpoint: {checkpoint or 'none'}"
+        + (" (the weights that this run started from)" if at_start else ""),
+        *[f"To go on: {command_with(params.command(), flags)}"] * (cause is not Cause.REJECTED),
+        "When you ask for help, paste this:",
+        *describe_run(params.values),
+    ]
+    sentences = [line.removesuffix(" The latest:") for line in advice if line[0] != " "]
+    return Aborted(
+        step,
+        cause=cause,
+        module=module,
+        last_good_checkpoint=checkpoint,
+        advice=sentences,
+        next_base_lr=next_lr,
+        report="\n".join(lines),
+    )
+
+
+def command_with(words: Sequence[str], flags: Mapping[str, str]) -> str:
+    """A shell command in which these flags replace those of the same names.
+
+    >>> command_with(["./train.py", "--base-lr=5", "--exp-dir", "my exp"], {"--base-lr": "0.02"})
+    "./train.py --exp-dir 'my exp' --base-lr 0.02"
+    """
+    kept = [
+        word
+        for before, word in zip(["", *words], words)
+        if before not in flags and word.partition("=")[0] not in flags
+    ]
+    return shlex.join([*kept, *(word for pair in flags.items() for word in pair)])
+
+
+def _on_data(cause: Cause, state: State, config: GuardConfig, quarantine_file: Path) -> list[str]:
+    latest = list(state.quarantine.entries.items())[-3:]
+    is_unreadable = latest and latest[-1][1].reason == CutFault.UNREADABLE
+    culprit = "The storage or the data" if is_unreadable else "The data"
+    lines = []
+    if cause is Cause.CUTS:
+        lines.append(
+            f"{state.counts.bad_cuts / state.counts.seen_cuts:.0%} of the recent cuts were bad; "
+            f"the limit is {config.max_bad_share:.0%} (GuardConfig.max_bad_share)."
+        )
+    return [
+        *lines,
+        f"In quarantine: {state.quarantine}. The latest:",
+        *(f"  {cut_id}: {entry}" for cut_id, entry in latest),
+        f"{culprit} is the cause, not the learning rate: run {_CHECK_DATA}.",
+        f"Take mended cuts out of {quarantine_file}.",
+    ]
+
+
+def _on_rate(tries: Sequence[Rollback], rate_is_cause: bool) -> list[str]:
+    lasted = ", ".join(f"{t.base_lr:g} ({t.lasted} updates)" for t in tries)
+    lines = [f"base_lr tried, and how long each lasted: {lasted}."]
+    if _rate_is_innocent(tries):
+        lines.append(
+            "The learning rate is not the cause: it fails as soon at any rate. Check that the "
+            "features, tokens and model flags match the checkpoint that you start from, and run "
+            f"{_CHECK_DATA}."
+        )
+    elif rate_is_cause:
+        lines.append("Try a lower rate, a longer warm-up, or larger batches (accumulate).")
+    else:
+        lines.append("Nothing points to the rate so far: go on at the same one.")
+    if any(t.cause in (Cause.PRECISION, Cause.SCALE) for t in tries):
+        lines.append("Values leave the range of fp16: train in bf16 or in fp32.")
+    return lines
+
+
+def _rate_is_innocent(tries: Sequence[Rollback]) -> bool:
+    """Whether lower rates failed about as soon as the first, and all of them soon."""
+    lasted = [t.lasted for t in tries]
+    soon = max(lasted) <= min(LIMITS.quick, 2 * lasted[0] + LIMITS.least_warm_up)
+    return lasted[-1] == 0 or (len({t.base_lr for t in tries}) > 2 and soon)

@@ -1,0 +1,144 @@
+"""What the rules are given, and what they conclude."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from ...events import Cause, CutFault, Event
+
+
+class BadCut(NamedTuple):
+    cut_id: str | None
+    reason: CutFault
+    seconds: float
+    detail: str = ""
+
+
+@dataclass
+class RankReport:
+    """What one rank found in its batch."""
+
+    clean: int = 0
+    """The number of cuts that are left."""
+    bad_data: list[BadCut] = field(default_factory=list)
+    """Cuts that are bad under any weights."""
+    failing_cuts: list[BadCut] = field(default_factory=list)
+    """Cuts on which the present weights fail."""
+    working: list[str] = field(default_factory=list)
+    """Cuts and noises on probation that work again."""
+    still_bad: int = 0
+    """The number of cuts on probation that still fail."""
+    load_errors: list[str] = field(default_factory=list)
+    """Errors in loading for which no cut is to blame."""
+    unsearched: int = 0
+    """The number of cuts that were skipped because the search for bad ones ran out of budget."""
+    passes: int = 0
+    """The passes that this search took."""
+    model_works_on_other_cuts: bool = False
+    passes_with_smaller_weights: bool = False
+    """A failing cut works once the weights are scaled down, so activations are exploding."""
+    finite_in_fp32: bool = False
+    """The pass failed only under autocast. If ``clean`` is not 0, the gradient is from fp32."""
+    finite_in_bf16: bool = False
+    block: str | None = None
+    """If bf16 does not help: the smallest block of the model that has to run in fp32."""
+    passing_fault: CutFault | None = None
+    """A fault that was gone when the very same pass was tried again."""
+    weights_non_finite: bool = False
+    module: str | None = None
+    """Where the first non-finite value appeared."""
+    raised: int = 0
+    """The number of cuts, if the loss raised an error on every one."""
+    raised_on: Sequence[str] = ()
+    """The IDs of those cuts."""
+    error: str = ""
+    out_of_memory: bool = False
+    """That error was a failed allocation."""
+    too_big: Sequence[tuple[int, int]] = ()
+    """(cuts, longest cut) of each piece that did not fit in memory."""
+    events: list[Event] = field(default_factory=list)
+    """Events of this rank alone, which rank 0 has to record."""
+    shape: Mapping[str, int] = field(default_factory=dict)
+
+    def has_news(self) -> bool:
+        """Whether the other ranks must hear of it even if the pass was clean."""
+        of_cuts = self.bad_data or self.working or self.still_bad
+        return bool(of_cuts or self.load_errors or self.too_big or self.events)
+
+
+class Gradient(NamedTuple):
+    """A step's gradient over all ranks, each of which has a clean one or none."""
+
+    cuts: int
+    frames: float
+    loss: float
+    loss_per_frame: float
+    norm: float
+    """Unscaled. On several ranks it is the root mean square of their norms."""
+    scale: float = 1.0
+    scale_after_overflow: float = 1.0
+    reports: Sequence[RankReport] = ()
+    """One for each rank, or none after an uneventful pass."""
+    shape: Mapping[str, int] = {}
+    """That of rank 0's batch."""
+    used: Sequence[bool] = ()
+    """On several ranks: which parameters have a gradient on any of them."""
+    buffers: float = 0.0
+    """The norm of the running statistics."""
+    deaf: bool = False
+    """The model's first parameter has no gradient on any rank."""
+    snapshot_gone: bool = False
+    """Rank 0 misses the newest snapshot."""
+    dev_rose: bool = False
+    """Rank 0's validation loss has risen."""
+
+    @property
+    def module(self) -> str | None:
+        """Where the first non-finite value appeared."""
+        return next((report.module for report in self.reports if report.module), None)
+
+
+class Rejection(str, Enum):
+    """Why a batch did not count."""
+
+    OVERFLOW = "overflow"
+    SPIKE = "spike"
+    NON_FINITE = "non_finite"
+    PRECISION = "precision"
+    ERROR = "error"
+    EMPTY = "empty"
+    DEVICE = "device"
+    DIVERGENCE = "divergence"
+
+
+class Failure(NamedTuple):
+    """Why the run cannot go on as it is."""
+
+    cause: Cause
+    where: str | None = None
+    """The first module that is not finite, the ranks whose devices fail, or the script's words."""
+    onset: float = math.inf
+    """The last count of updates before it, where that is known."""
+    shows_rate: bool = False
+    """It is evidence against the rate by itself."""
+    in_place: bool = False
+    """A lower rate would cure it with no rollback."""
+    ratio: float = math.inf
+    """The present loss over the best snapshot's."""
+    stops: bool = False
+    """No snapshot would be better than the present weights."""
+
+
+class Obstacle(Enum):
+    """Why a failure is not rolled back."""
+
+    NO_EARLIER_WEIGHTS = 1
+    BUDGET_SPENT = 2
+    AT_FLOOR = 3
+    NO_SNAPSHOT = 4
+    TOO_FAR = 5
+    NO_DATA_LEFT = 6
