@@ -29,6 +29,7 @@ class CutFault(str, Enum):
     NON_FINITE_GRADIENT = "non_finite_gradient"
     NON_FINITE_BUFFER = "non_finite_buffer"
     ERROR = "error"
+    HARMFUL = "harmful"
 
 
 class Cause(str, Enum):
@@ -42,12 +43,14 @@ class Cause(str, Enum):
     DEAF = "deaf"
     GROWTH = "growth"
     OPTIMIZER = "optimizer"
-    SPIKES = "spikes"
+    HARMFUL_DATA = "harmful_data"
     DEVICE = "device"
     NO_BATCH = "no_batch"
     REJECTED = "rejected"
     CUTS = "cuts"
     IDLE = "idle"
+    UNCHECKED = "unchecked"
+    UNSAVED = "unsaved"
 
 
 class FailureKind(str, Enum):
@@ -89,16 +92,18 @@ CAUSES = {
     Cause.SCALE: "grad_scale is too small (under 1e-05): gradients keep overflowing",
     Cause.NON_FINITE: "The loss or its gradient keeps being non-finite",
     Cause.PRECISION: "Activations overflow in half precision, and are finite in fp32",
-    Cause.LOSS: "The loss stays far above that of the best snapshot, on the same batches",
+    Cause.LOSS: "The loss stays far above that of the best snapshot, on the reference batches",
     Cause.DEAF: "The model is dead: its loss does not depend on the audio",
     Cause.GROWTH: "The model is running away: its gradient norm keeps growing, and it gets worse",
     Cause.OPTIMIZER: "The optimizer's state is huge or not finite",
-    Cause.SPIKES: "Huge gradients were applied before they could be told from normal ones",
+    Cause.HARMFUL_DATA: "Unfamiliar data is making the model forget what it had learnt",
     Cause.DEVICE: "Verified weights keep failing on a batch that has passed before",
     Cause.REJECTED: "The final model fails the script's own check",
     Cause.NO_BATCH: "An epoch had no batch",
     Cause.CUTS: "Too many cuts are bad",
     Cause.IDLE: "No cut was left to train on, step after step",
+    Cause.UNCHECKED: "The final weights could not be audited",
+    Cause.UNSAVED: "The final weights are sound, but could not be saved",
 }
 
 
@@ -319,32 +324,44 @@ class SpikeSkipped(Event):
     batch: Shape
 
     def __str__(self) -> str:
-        return (
-            f"Gradient norm {self.norm:.3g}, over the limit of {self.limit:.3g} for batches like "
-            "this one; skipped."
-        )
+        return f"Gradient norm {self.norm:.3g}, over the limit of {self.limit:.3g}; skipped."
 
 
 @dataclass(frozen=True)
-class Suspected(Event):
+class Suspected(_OfCuts):
+    """Its cuts are the first of any unfamiliar data."""
+
     kind, level = "suspect", logging.INFO
     ratio: float
     best_step: int
     snapshot: str
 
     def __str__(self) -> str:
+        data = f" The data is unfamiliar from {name_cuts(self.cut_ids)} on." if self.cut_ids else ""
         return (
-            f"On recent batches the loss is {self.ratio:.3g} times that of the weights of step "
-            f"{self.best_step}. Training goes on, and is rolled back unless this heals."
+            f"On the reference batches the loss is {self.ratio:.3g} times that of the weights of"
+            f" step {self.best_step}.{data} Training goes on, and is rolled back unless this heals."
         )
 
 
 @dataclass(frozen=True)
 class Drifting(Suspected):
-    kind, keys, level = "drift", "snapshot", logging.WARNING
+    kind, keys, level = "drift", "snapshot cuts", logging.WARNING
 
     def __str__(self) -> str:
         return f"{super().__str__()} The last good snapshot is {self.snapshot}"
+
+
+@dataclass(frozen=True)
+class HarmfulData(_OfCuts):
+    kind, keys = "harmful_data", "cuts"
+
+    def __str__(self) -> str:
+        return (
+            f"The data from {name_cuts(self.cut_ids)} on is unlike what came before, and training"
+            " on it ruins the model. Check its transcripts, tokens and features. Batches like it"
+            " are kept out from here on."
+        )
 
 
 @dataclass(frozen=True)
@@ -387,8 +404,6 @@ class RolledBack(Event):
 
     def __str__(self) -> str:
         rate = f"with a warm-up of {self.warm_up} updates" if self.warm_up else "unchanged"
-        if self.base_lr > self.base_lr_before:
-            rate = "as before, since lowering it has not helped"
         moved = f" Set aside: {', '.join(self.set_aside)}." if self.set_aside else ""
         return (
             f"{CAUSES[self.cause]}{first_seen(self.module)}. Back to step {self.to_step}, base_lr "
@@ -433,34 +448,53 @@ class Finished(Event):
     kind, keys, level = "verdict", "rollbacks lost owed base_lr checkpoint", logging.INFO
     is_urgent = True
     ratio: float | None
-    ignores_audio: bool
+    """It is None where an earlier process has audited these weights."""
+    ignores_input: bool
+    forgotten: float
+    dev_loss: str
+    """What is wrong with the validation loss, if anything."""
     quarantined: str
     rollbacks: int
     lost: int
     owed: int
     base_lr: float
     asked_lr: float
-    checkpoint: str | None
+    set_aside_bytes: int
+    checkpoint: str
 
     def __str__(self) -> str:
-        verdict = "The final weights are finite; there was no batch to audit them on."
-        if self.ratio is not None:
-            verdict = (
-                f"The final weights are sound: their loss is {self.ratio:.2f} times that of the "
-                "best snapshot."
-            )
-        if self.ignores_audio:
-            verdict += (
-                " BUT THE MODEL MAKES ALMOST NO USE OF ITS AUDIO: train for longer, or anew at"
-                " another rate."
-            )
         owed = f", and {self.owed} are still owed: add epochs" if self.owed else ""
         cut = f", lowered from {self.asked_lr:g}" if self.base_lr < self.asked_lr else ""
-        return (
-            f"{verdict}\n  In quarantine: {self.quarantined}.\n  Rollbacks: {self.rollbacks}. Of "
-            f"{self.lost} lost steps, {self.lost - self.owed} were made up{owed}. base_lr is "
-            f"{self.base_lr:g}{cut}.\n  Checkpoint to use: {self.checkpoint or 'the last one'}"
-        )
+        lines = [
+            self._judgement(),
+            f"In quarantine: {self.quarantined}.",
+            f"Rollbacks: {self.rollbacks}. Of {self.lost} lost steps, {self.lost - self.owed} were"
+            f" made up{owed}. base_lr is {self.base_lr:g}{cut}.",
+        ]
+        if self.set_aside_bytes:
+            lines.append(
+                f"Set aside: {self.set_aside_bytes / 1e6:.3g} MB of checkpoints, in"
+                " stability/abandoned and stability/earlier-runs. Delete them when you like."
+            )
+        return "\n  ".join([*lines, f"Checkpoint to use: {self.checkpoint}"])
+
+    def _judgement(self) -> str:
+        if self.ignores_input:
+            return (
+                "The final weights are finite, BUT THE MODEL MAKES ALMOST NO USE OF ITS AUDIO:"
+                " train for longer, or anew at another rate."
+            )
+        if self.dev_loss:
+            return f"The final weights fit the training data, BUT {self.dev_loss}"
+        words = "The final weights are sound"
+        if self.ratio is not None:
+            words += f": their loss is {self.ratio:.2f} times that of the best snapshot"
+        if self.forgotten > 1:
+            words += (
+                f". New data has made the model forget a little: its loss on the earlier data has"
+                f" risen {self.forgotten:.2g}-fold"
+            )
+        return f"{words}."
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Runs drawn from seeds, each judged against its unfaulted twin. Results are kept, so it resumes.
 
-The guard's thresholds were tuned on seeds under 5,000. Report on others.
+The guard's thresholds were tuned on seeds under 7,000. Report on others.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from .verdicts import is_as_good, is_cut_wrongly, is_silently_bad, is_touched
+from .verdicts import is_as_good, is_cut_wrongly, is_silently_bad, is_touched, went_too_far
 
 
 @functools.cache
@@ -49,9 +49,9 @@ def read(path):
 
 def report(folder, seeds, verbose):
     twins = read(folder / "twin.jsonl")
-    endings = "As good as the twin | Stopped | Silently bad | Rate cut wrongly"
+    endings = "As good as the twin | Stopped | Silently bad | Rate cut wrongly | Too far back"
     print(f"| Loop | Faults | {endings} | Healthy | Touched |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for path in sorted(set(folder.glob("*.jsonl")) - {folder / "twin.jsonl"}):
         pairs = [
             (row, twins[seed])
@@ -66,13 +66,14 @@ def report(folder, seeds, verbose):
             sum(row["stopped"] for row, _ in faulty),
             sum(is_silently_bad(*pair) for pair in pairs),
             sum(is_cut_wrongly(row) for row, _ in pairs),
+            sum(went_too_far(row) for row, _ in faulty),
             len(healthy),
             sum(is_touched(*pair) for pair in healthy),
         ]
         print(f"| {path.stem} | {' | '.join(map(str, counts))} |")
         for row, twin in pairs if path.stem == verbose else ():
             touched = not row["fault"] and is_touched(row, twin)
-            if touched or is_cut_wrongly(row) or not is_as_good(row, twin):
+            if touched or is_cut_wrongly(row) or went_too_far(row) or not is_as_good(row, twin):
                 shown = (f"{v:.3g}" if isinstance(v, float) else str(v) for v in row.values())
                 print("   ", *shown, f"twin {twin['error']:.3g}")
 
@@ -83,7 +84,7 @@ def main():
     parser.add_argument(
         "loops", nargs="*", default=["twin", "stock", "guard"], help="any other name is a guard too"
     )
-    parser.add_argument("--seeds", type=int, nargs=2, default=[5000, 5300], help="from, until")
+    parser.add_argument("--seeds", type=int, nargs=2, default=[7000, 7300], help="from, until")
     parser.add_argument("--checkout", help="run the guard of another checkout")
     parser.add_argument("--work-dir", type=Path, default=Path("build/an4"), help="for features")
     parser.add_argument("--results", type=Path, default=Path("build/gauntlet"))

@@ -42,6 +42,13 @@ class ToyCtc:
         inputs = clean + self.noise * hardness * torch.randn(clean.shape, generator=generator)
         return as_batch(number, inputs, torch.full([size], 4 * count), tokens=tokens)
 
+    def shift_targets(self, batch):
+        batch["supervisions"]["tokens"] = batch["supervisions"]["tokens"].roll(1, 0)
+
+    def move_to_new_corpus(self, batch):
+        """Another microphone: a few features get an offset."""
+        batch["inputs"][..., :2] += 3.0
+
     def _log_probs(self, model, batch):
         return model(batch["inputs"].transpose(1, 2)).transpose(1, 2).log_softmax(-1)
 
@@ -74,8 +81,20 @@ class Regression:
         generator = torch.Generator().manual_seed(number)
         inputs = torch.randn(size, 20, 8, generator=generator)
         noise = self.noise * hardness * torch.randn(size, 20, 1, generator=generator)
-        targets = (inputs @ self.inner).tanh() @ self.outer + noise
+        targets = self._teacher(inputs) + noise
         return as_batch(number, inputs, torch.full([size], 20), targets=targets)
+
+    def shift_targets(self, batch):
+        batch["supervisions"]["targets"] = batch["supervisions"]["targets"].roll(1, 0)
+
+    def move_to_new_corpus(self, batch):
+        """The same teacher, on inputs of a wider range."""
+        about, narrow = batch["supervisions"], batch["inputs"]
+        batch["inputs"] = 2 * narrow
+        about["targets"] += self._teacher(batch["inputs"]) - self._teacher(narrow)
+
+    def _teacher(self, inputs):
+        return (inputs @ self.inner).tanh() @ self.outer
 
     def loss(self, model, batch):
         return (model(batch["inputs"]) - batch["supervisions"]["targets"]).square().sum()
@@ -111,6 +130,13 @@ class DeepSpeech2OnAn4:
         batch["inputs"] += hardness * 0.5 * torch.randn(batch["inputs"].shape, generator=generator)
         batch["supervisions"]["cut"] = as_batch(number, rows, None)["supervisions"]["cut"]
         return batch
+
+    def shift_targets(self, batch):
+        texts = batch["supervisions"]["text"]
+        batch["supervisions"]["text"] = texts[1:] + texts[:1]
+
+    def move_to_new_corpus(self, batch):
+        batch["inputs"][..., :10] += 3.0
 
     def loss(self, model, batch):
         return self._loss(model, batch)[0]

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import os
 import random
+import signal
 import tempfile
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from torch import nn
 from .tasks import DeepSpeech2OnAn4, Regression, ToyCtc
 
 EPOCH = 100
+LONG_RUN = 20_000
 SCHEDULES = {
     "constant": lambda done: 1.0,
     "warm-up": lambda done: min(0.1 + 6 * done, 1) / (1 + 9 * done**2) ** 0.25,
@@ -20,21 +23,24 @@ SCHEDULES = {
     "cosine": lambda done: 0.51 + 0.49 * math.cos(math.pi * min(done, 1)),
     "restarts": lambda done: 0.51 + 0.49 * math.cos(math.pi * (2.999 * done % 1)),
 }
-DATA = ["plain", "plain", "rare hard corpus", "harder later", "loss reweighted"]
+DATA = ["plain", "plain", "rare hard corpus", "harder later", "loss reweighted", "new corpus"]
 # Each with the range of its size, which is drawn on a log scale, and of the steps that it lasts.
 FAULTS = {
-    "NaN weight": (1, 1, 1),
-    "layer dies": (1, 1, 1),
-    "layer scaled": (10, 1e4, 1),
-    "weights scrambled": (1, 10, 1),
-    "weights decay": (0.02, 0.1, 60),
-    "rate surges": (30, 1000, 20),
-    "rate stays high": (30, 100, 1),
-    "loud cut": (100, 1e8, 1),
-    "NaN input": (1, 1, 1),
-    "gradient spikes": (1e3, 1e8, 6),
-    "optimizer state": (1, 1, 1),
-    "device fails": (1, 1, 30),
+    "NaN weight": (1, 1, 1, 1),
+    "layer dies": (1, 1, 1, 1),
+    "layer scaled": (10, 1e4, 1, 1),
+    "weights scrambled": (1, 10, 1, 1),
+    "weights decay": (0.02, 0.1, 60, 60),
+    "rate surges": (30, 1000, 1, 20),
+    "rate stays high": (30, 100, 1, 1),
+    "loud cut": (100, 1e8, 1, 1),
+    "NaN input": (1, 1, 1, 1),
+    "gradient spikes": (1e3, 1e8, 1, 6),
+    "optimizer state": (1, 1, 1, 1),
+    "device fails": (1, 1, 1, 30),
+    "shifted targets": (1, 1, 20, 70),
+    "other features": (1, 1, 20, 70),
+    "flaky host": (60, 150, 200, 500),  # a NaN weight once in so many steps
 }
 
 
@@ -45,73 +51,115 @@ class Trial:
         rng, self.seed = random.Random(seed), seed
         torch.manual_seed(seed)
         kind, toy = rng.random(), rng.choice([ToyCtc, ToyCtc, Regression])(rng)
-        self.task = DeepSpeech2OnAn4(speech) if speech and kind < 0.06 else toy
+        self.task = DeepSpeech2OnAn4(speech) if speech and kind < 0.03 else toy
         self.scaled_adam = scaled_adam if rng.random() < 0.35 else None
         self.lr = (0.04 if self.scaled_adam else self.task.adam_lr) * 2 ** rng.uniform(-1, 1)
         self.schedule, self.data = rng.choice(list(SCHEDULES)), rng.choice(DATA)
         self.steps = self.task.lengths[rng.randrange(6) % len(self.task.lengths)]
+        self.steps = LONG_RUN if kind > 0.99 else self.steps
         self.fine_tunes, self.clips = rng.random() < 0.25, rng.random() < 0.3
         self.fault = rng.choice(list(FAULTS)) if rng.random() < 2 / 3 else None
-        least, most, longest = FAULTS.get(self.fault, (1, 1, 1))
+        least, most, shortest, longest = FAULTS.get(self.fault, (1, 1, 1, 1))
         self.size = least * (most / least) ** rng.random()
-        self.lasts = longest if self.fault == "weights decay" else rng.randint(1, longest)
+        self.lasts = rng.randint(shortest, longest)
         self.at, self.layer = rng.randint(1, self.steps), rng.random()
+        self.validates = rng.random() < 0.5
+        self.preempted_at = rng.randint(1, self.steps) if rng.random() < 0.3 else None
 
     def describe(self):
         optimizer = "ScaledAdam" if self.scaled_adam else "Adam"
-        keys = "seed lr schedule data steps fine_tunes clips fault size lasts at".split()  # noqa: SIM905
+        keys = ("seed", "lr", "schedule", "data", "steps", "fine_tunes", "clips")
+        keys += ("fault", "size", "lasts", "at", "preempted_at")
         drawn = {key: getattr(self, key) for key in keys}
         return {"task": type(self.task).__name__, "optimizer": optimizer, **drawn}
 
     def run(self, guarded, faulty=True):
         """Train, and return the held-out error and what the guard did."""
-        from icefall_stability import Guard, GuardConfig, TrainingAborted
-
-        self.drawn, self.faulty = 0, faulty
-        model, optimizer = self._start()
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: self._rate(n))
-        clip = 100.0 if self.clips and not self.scaled_adam else None
-        params = {"base_lr": self.lr, "batch_idx_train": 0, "num_epochs": self.steps // EPOCH}
+        self.drawn, self.faulty, self.began_at_step, self.last_lr = 0, faulty, None, self.lr
         with tempfile.TemporaryDirectory() as folder:
-            options = {"exp_dir": folder, "params": params, "config": GuardConfig(clip_norm=clip)}
-            guard = Guard(model, optimizer, scheduler, **options) if guarded else None
-            stopped = False
-            ends = TrainingAborted if guard else (RuntimeError, AssertionError)  # ScaledAdam's
-            try:
-                for epoch in range(1, params["num_epochs"] + 1):
-                    params["cur_epoch"] = epoch
-                    for batch in guard.batches(self) if guard else self:
-                        params["batch_idx_train"] += 1
-                        self._strike(model, optimizer, batch)
-                        if guard:
-                            guard.step(batch, self._loss)
-                        else:
-                            _stock_step(self._loss(model, batch), model, optimizer, clip)
-                            scheduler.step()
-            except ends:
-                stopped = True
+            if guarded:
+                model, stopped = self._run_guarded(folder)
+            else:
+                model, stopped = self._run_stock()
             path = Path(folder, "stability", "incidents.jsonl")
-            lines = path.read_text().splitlines() if path.exists() else []
+            incidents = list(
+                map(json.loads, path.read_text().splitlines() if path.exists() else [])
+            )
         error = self.task.error(model.eval())
         weights = b"".join(t.numpy().tobytes() for t in model.state_dict().values())
         return {
             "error": error if math.isfinite(error) else math.inf,
             "stopped": stopped,
             "drawn": self.drawn,
-            "last_lr": guard.base_lr if guard else self.lr,
-            "incidents": sorted({json.loads(line)["kind"] for line in lines}),
+            "last_lr": self.last_lr,
+            "incidents": sorted({incident["kind"] for incident in incidents} - {"preempted"}),
+            "began_at_step": self.began_at_step,
+            "went_back_to": [i["to_step"] for i in incidents if i["kind"] == "rollback"],
             "weights": hashlib.sha256(weights).hexdigest()[:16],
         }
 
-    def __iter__(self):
-        for _ in range(EPOCH):
-            self.drawn += 1
-            number, hardness = self.seed * 10**5 + self.drawn, 1.0
-            if self.data == "rare hard corpus" and random.Random(number).random() < 0.05:
-                hardness = 2.5
-            elif self.data == "harder later" and self.drawn > self.steps / 2:
-                hardness = 1.3
-            yield self.task.batch(number, hardness)
+    def _run_stock(self):
+        model, optimizer, scheduler = self._start()
+        try:
+            for _ in range(self.steps // EPOCH):
+                for _ in range(EPOCH):
+                    batch = self._next_batch()
+                    self._strike(model, optimizer, batch)
+                    _stock_step(self._loss(model, batch), model, optimizer, self._clip())
+                    scheduler.step()
+        except (RuntimeError, AssertionError):  # ScaledAdam's
+            return model, True
+        return model, False
+
+    def _run_guarded(self, folder):
+        """After a pre-emption, the same job starts again."""
+        from icefall_stability import Guard, GuardConfig, TrainingAborted
+
+        model, optimizer, scheduler = self._start()
+        epochs = self.steps // EPOCH
+        params = {"base_lr": self.lr, "batch_idx_train": 0, "start_epoch": 1, "num_epochs": epochs}
+        config = GuardConfig(clip_norm=self._clip())
+        guard = Guard(model, optimizer, scheduler, exp_dir=folder, params=params, config=config)
+        guard.resume_unfinished()
+        dev = [self.task.batch(2**28 + n) for n in range(2)]
+        try:
+            for epoch in range(params["start_epoch"], epochs + 1):
+                params["cur_epoch"] = epoch
+                for _ in guard.batches(range(EPOCH)):
+                    batch = self._next_batch()
+                    params["batch_idx_train"] += 1
+                    if self.drawn == self.at:
+                        self.began_at_step = params["batch_idx_train"]
+                    self._strike(model, optimizer, batch)
+                    guard.step(batch, self._loss)
+                    if self.drawn == self.preempted_at:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                if self.validates:
+                    model.eval()
+                    guard.validate(dev, self.task.loss)
+                    model.train()
+        except SystemExit:
+            return self._run_guarded(folder)
+        except TrainingAborted:
+            return model, True
+        finally:
+            self.last_lr = min(self.last_lr, guard.base_lr)
+        return model, False
+
+    def _next_batch(self):
+        self.drawn += 1
+        number, hardness = self.seed * 10**5 + self.drawn, 1.0
+        if self.data == "rare hard corpus" and random.Random(number).random() < 0.05:
+            hardness = 2.5
+        elif self.data == "harder later" and self.drawn > self.steps / 2:
+            hardness = 1.3
+        batch = self.task.batch(number, hardness)
+        if self.data == "new corpus" and self.drawn > self.steps / 2:
+            self.task.move_to_new_corpus(batch)
+        return batch
+
+    def _clip(self):
+        return 100.0 if self.clips and not self.scaled_adam else None
 
     def _start(self):
         torch.manual_seed(self.seed)
@@ -122,8 +170,14 @@ class Trial:
                 batch = self.task.batch(2**29 + n, hardness=0.7)
                 _stock_step(self.task.loss(model, batch), model, optimizer, None)
         if self.scaled_adam:
-            return model, self.scaled_adam(model.named_parameters(), self.lr, clipping_scale=2.0)
-        return model, torch.optim.Adam(model.parameters(), self.lr)
+            optimizer = self.scaled_adam(model.named_parameters(), self.lr, clipping_scale=2.0)
+        else:
+            optimizer = torch.optim.Adam(model.parameters(), self.lr)
+        return (
+            model,
+            optimizer,
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: self._rate(n)),
+        )
 
     def _is_on(self, fault):
         return self.faulty and self.fault == fault and 0 <= self.drawn - self.at < self.lasts
@@ -146,7 +200,8 @@ class Trial:
             return
         matrices = [p for p in model.parameters() if p.dim() > 1]
         weight = matrices[int(self.layer * len(matrices))]
-        if self.fault == "NaN weight":
+        is_flaky = self.fault == "flaky host" and (self.drawn - self.at) % int(self.size) == 0
+        if self.fault == "NaN weight" or is_flaky:
             weight.view(-1)[0] = math.nan
         elif self.fault == "layer dies":  # the last bias before the first nonlinearity
             norms = [m for m in model.modules() if isinstance(m, (nn.BatchNorm1d, nn.BatchNorm2d))]
@@ -161,6 +216,10 @@ class Trial:
                 matrix *= 1 - self.size
         elif self.fault in ("loud cut", "NaN input"):
             batch["inputs"][0] *= self.size if self.fault == "loud cut" else math.nan
+        elif self.fault == "shifted targets":
+            self.task.shift_targets(batch)
+        elif self.fault == "other features":
+            batch["inputs"] = batch["inputs"].flip(2)
         elif self.fault == "optimizer state":
             for state in optimizer.state.values():
                 state.get("exp_avg_sq", torch.zeros(1)).fill_(math.inf)

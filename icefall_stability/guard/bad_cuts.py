@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
@@ -9,7 +10,8 @@ from .. import events
 from ..events import CutFault, one_line
 from .compute.bisect import works_again
 from .compute.forward import Forward, LossFn
-from .data.batch import CutBatch
+from .compute.scorer import Scorer
+from .data.batch import CutBatch, Sample
 from .data.quarantine import Entry
 from .data.screen import Screen
 from .rules.evidence import BadCut, Gradient, RankReport
@@ -17,18 +19,27 @@ from .run import Run
 
 
 class BadCuts:
-    def __init__(self, run: Run, forward: Forward) -> None:
+    def __init__(self, run: Run, forward: Forward, scorer: Scorer) -> None:
         self._run = run
         self._forward = forward
+        self._scorer = scorer
         self.screen = Screen()
 
     def usable_rows(self, batch: CutBatch, loss_fn: LossFn, report: RankReport) -> list[int]:
         """This rank's rows to train on. What is wrong with the others goes into ``report``."""
         rows: Sequence[int] = range(len(batch))
-        if self._run.state.quarantine.entries:
+        state = self._run.state
+        if state.quarantine.entries:
             rows = self._not_in_quarantine(batch, loss_fn, report)
         usable, bad_input = self.screen(batch, rows)
         report.bad_data += bad_input
+        if (
+            usable
+            and state.screening.is_on(state.progress.updates)
+            and self._is_harmful(batch, usable)
+        ):
+            report.harmful += [batch.blame(row, CutFault.HARMFUL) for row in usable]
+            return []
         return usable
 
     def release_working(self, found: Gradient) -> None:
@@ -44,7 +55,8 @@ class BadCuts:
         step, emit = self._run.state.progress.step, self._run.emit
         for rank, report in enumerate(found.reports):
             failing, shape = report.failing_cuts, report.shape
-            self.quarantine(report.bad_data + (failing if blames_cuts else []), rank, shape)
+            blamed = report.bad_data + report.harmful + (failing if blames_cuts else [])
+            self.quarantine(blamed, rank, shape)
             if report.finite_in_fp32:
                 redone = report.clean > 0
                 emit(
@@ -104,6 +116,9 @@ class BadCuts:
             names = [name for name in names if name not in report.working]
             if not all(entries[name].on_probation(epoch_began_at) for name in names):
                 continue
+            was_harmful = any(entries[name].reason == CutFault.HARMFUL for name in names)
+            if was_harmful and self._is_harmful(batch, [row]):
+                continue
             if not names or (
                 row in sane and works_again(self._forward, batch, row, company, loss_fn)
             ):
@@ -112,6 +127,14 @@ class BadCuts:
             else:
                 report.still_bad += len(names)
         return sorted(rows)
+
+    def _is_harmful(self, batch: CutBatch, rows: Sequence[int]) -> bool:
+        limit = self._run.state.screening.limit
+        if limit is None:
+            return False
+        with self._scorer.leaving_no_trace():
+            (loss,) = self._scorer.losses([Sample(batch, rows)])
+        return limit < loss < math.inf  # a pass that fails is left to the search for bad cuts
 
 
 def _reason(cut: BadCut) -> CutFault:

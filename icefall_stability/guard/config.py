@@ -55,11 +55,13 @@ class GuardConfig:
     )
     spike_ratio: float = _setting(
         10.0,
-        "A spike's least gradient norm, in medians of batches of like duration. It counts "
+        "A spike's least gradient norm, in medians of recent batches. It counts "
         "tenfold where the gradient is clipped, here or by ScaledAdam. inf turns the test off.",
     )
     patience: int = _setting(
-        3, "Steps in a row: so many non-finite ones are divergence, and no more spikes are skipped."
+        3,
+        "Steps in a row: so many non-finite ones are divergence, and further spikes are scaled"
+        " down instead of skipped.",
     )
     max_bad_share: float = _setting(
         0.1, "Share of the recent cuts that may be bad before the run stops; 1 never stops."
@@ -68,11 +70,7 @@ class GuardConfig:
     back_off: float = _setting(
         0.5, "Factor on the rate where it is the cause; squared for growth or a quick failure."
     )
-    min_base_lr: float | None = _setting(
-        None,
-        "The lowest rate to try. None: 1/1000 of the first, or icefall's 0.02 for ScaledAdam "
-        "begun between that and 0.05, unless the model is seen to run away.",
-    )
+    min_base_lr: float | None = _setting(None, "The lowest rate to try. None: 1/1000 of the first.")
     snapshot_every: int = _setting(
         50, "Updates between snapshots at first. The gap doubles as the run grows, up to 64-fold."
     )
@@ -85,6 +83,11 @@ class GuardConfig:
     )
     change_precision: bool = _setting(
         True, "Whether a healthy model that outgrows fp16 goes on in bf16, or partly in fp32."
+    )
+    reject_harmful_data: bool = _setting(
+        True,
+        "Whether data that makes the model forget what it had learnt is rolled back and kept out."
+        " Turn it off for a run that is meant to move to another domain.",
     )
     step_scheduler: bool = _setting(
         True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,15 @@ from .. import events
 from ..events import Cause
 from .compute.agreement import Agreement
 from .compute.schedule import Schedule
+from .compute.scorer import Scorer
 from .feed import Feed
 from .process.job import Job
 from .recovery import exp_dir
-from .recovery.monitor import Monitor
+from .recovery.audit import Auditor
 from .recovery.restore import Restorer
 from .recovery.rollback import Recovery
 from .recovery.start import Start
+from .recovery.verdict import Verdict
 from .rules.evidence import Failure
 from .run import Run
 
@@ -34,7 +37,9 @@ class Epochs:
         agreement: Agreement,
         schedule: Schedule,
         restorer: Restorer,
-        monitor: Monitor,
+        scorer: Scorer,
+        auditor: Auditor,
+        verdict: Verdict,
         recovery: Recovery,
     ) -> None:
         self._run = run
@@ -44,11 +49,15 @@ class Epochs:
         self._agreement = agreement
         self._schedule = schedule
         self._restorer = restorer
-        self._monitor = monitor
+        self._scorer = scorer
+        self._auditor = auditor
+        self._verdict = verdict
         self._recovery = recovery
         self._is_first = True
         self.steps_taken = 0
         """Calls of ``Guard.step`` in this process."""
+        self.only_wants_loss_fn = False
+        """The present batch is not to be trained on."""
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         run, feed, steps_before = self._run, self._feed, self.steps_taken
@@ -59,6 +68,8 @@ class Epochs:
         if feed.drawn and self.steps_taken == steps_before and not resumed:
             return  # this was no training loop
         self._start.begin()
+        if resumed and self._needs_loss_fn():
+            yield from self._batch_for_the_audit(loader)
 
         has_more = True
         while True:
@@ -66,9 +77,9 @@ class Epochs:
             if feed.drawn and not resumed:
                 feed.warn_of_unknown_cuts()
             with self._job.auditing():
-                failure = self._monitor.check_weights()
+                failure = self._auditor.check_weights()
                 if not (failure or feed.drawn or resumed):
-                    failure = Failure(Cause.NO_BATCH)
+                    failure = Failure(Cause.NO_BATCH, stops=True)
                 makes_up = not failure and has_more and self._begin_further_pass()
                 if not (failure or makes_up):
                     failure = self._end()
@@ -83,13 +94,15 @@ class Epochs:
             else:
                 if failure and self._is_last():  # a dry run has only reported it
                     self._job.finished()
-                return self._monitor.note_save()
+                self._auditor.may_have_saved = True
+                return
 
     def finish(self, problem: str | None) -> None:
         """Give the verdict. There is no data left, so weights that fail end the run."""
         self._start.begin()
         with self._job.auditing():
-            failure = Failure(Cause.REJECTED, problem) if problem else self._verdict(None)
+            failure = Failure(Cause.REJECTED, problem, stops=True) if problem else None
+            failure = failure or self._verdict.give(epoch_file=None)
             if failure:
                 self._recovery.recover(failure, is_end=True, has_data=False)
         self._job.finished()
@@ -100,7 +113,7 @@ class Epochs:
         if not (resumed and make_up.epoch == epoch):  # else it goes on where it was cut off
             state.epoch_began_at = state.progress.step
             make_up.epoch, make_up.passes, make_up.drawn = epoch, 0, 0
-        state.counts_from_zero = state.counts_from_zero or epoch == 0
+        self._learn_first_epoch(epoch)
         self._run.emit(events.Running(state.progress.step))
         self._write_epochs_regained()
 
@@ -119,20 +132,41 @@ class Epochs:
         run.state.make_up.passes = run.state.make_up.drawn = 0
         if not self._is_last():
             return None
-        return self._verdict(str(run.exp_dir / f"epoch-{run.params.epoch}.pt"))
-
-    def _is_last(self) -> bool:
-        left = self._run.params.epochs_left()
-        return left is not None and left <= self._run.state.counts_from_zero
-
-    def _verdict(self, checkpoint: str | None) -> Failure | None:
-        state = self._run.state
-        if not (state.progress.step or state.ledger.rollbacks):
-            return Failure(Cause.NO_BATCH)
-        failure = self._monitor.final_audit(checkpoint)
+        failure = self._verdict.give(run.exp_dir / f"epoch-{run.params.epoch}.pt")
         if not failure:
             self._job.finished()
         return failure
+
+    def _is_last(self) -> bool:
+        """A script that may count its epochs from 0 gets a verdict in both of its last two."""
+        left = self._run.params.epochs_left()
+        return left is not None and left <= (0 if self._run.state.first_epoch == 1 else 1)
+
+    def _learn_first_epoch(self, epoch: int | None) -> None:
+        run, state = self._run, self._run.state
+        if epoch == 0:
+            state.first_epoch = 0
+        elif state.first_epoch is None and epoch == 1 and not state.progress.step:
+            state.first_epoch = 1
+        elif state.first_epoch is None and epoch is not None:
+            paths = [run.exp_dir / f"epoch-{n}.pt" for n in (0, 1)]
+            saved = run.ranks.on_rank_zero(lambda: list(map(os.path.exists, paths)))
+            state.first_epoch = saved.index(True) if any(saved) else None
+
+    def _needs_loss_fn(self) -> bool:
+        """Whether the run was resumed with no step left, and its weights are yet to be audited."""
+        run = self._run
+        may_be_last = self._is_last() or run.params.epochs_left() is None
+        is_checked = run.state.verdict_at == run.state.progress.step
+        return self._scorer.loss_fn is None and may_be_last and not is_checked
+
+    def _batch_for_the_audit(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Only a step brings the loss function. So the script gets one that changes nothing."""
+        self.only_wants_loss_fn = True
+        try:
+            yield from self._feed.spare_batch(loader)
+        finally:
+            self.only_wants_loss_fn = False
 
     def _with_epoch_files(self, batches: Iterator[Any]) -> Iterator[Any]:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,13 @@ class Feed:
                 yield self._hand_over(batch, findings)
                 if not make_up.owed:
                     return
+
+    def spare_batch(self, loader: Any) -> Iterator[Any]:
+        """One batch from a further pass, which leaves the run's place as it is."""
+        batches = self._loaders.iterate_again(loader, self._kept_out(), number=1, skip=0)
+        with contextlib.closing(batches):
+            for batch, _ in itertools.islice(batches, 1):
+                yield batch.batch
 
     def position(self) -> Mapping[str, Any] | None:
         """The sampler's state; None at an epoch's start, or where the guard's state has it."""

@@ -23,13 +23,12 @@ from .compute.agreement import Agreement, RankLeaves
 from .compute.forward import Forward, LossFn
 from .compute.optimizer import Optimizer
 from .compute.schedule import Rates, Schedule
+from .compute.scorer import Scorer
 from .compute.supported import check_model, check_optimizer, unwrapped
 from .compute.tensors import BuffersAndRng
-from .compute.validation import Validator, stock_validation
 from .config import GuardConfig
 from .data.batch import CutBatch, SelectRows, describe, empty_batch
 from .data.loader import Loaders
-from .data.quarantine import KeptOut
 from .epoch import Epochs
 from .feed import Feed
 from .outcome import Step
@@ -39,18 +38,20 @@ from .process.signals import Interrupted, exit_code
 from .recovery.audit import Auditor
 from .recovery.leave import save_to_leave
 from .recovery.monitor import Monitor
+from .recovery.reference import Reference
 from .recovery.restore import Restorer
 from .recovery.rollback import Recovery
 from .recovery.snapshots import Snapshots
 from .recovery.start import Start
+from .recovery.verdict import Verdict
 from .reporting import replay
 from .reporting.records import FailureRecords
-from .rules.evidence import BadCut
 from .rules.ledger import Ledger
 from .run import Run
 from .state import Progress, State
 from .step import TrainingStep
 from .update import Updater
+from .validation import Validator
 
 _HEARTBEAT_EVERY = 50
 """Steps between two points of the guard's curves, as between icefall's log lines."""
@@ -136,16 +137,17 @@ class Guard:
         self._optimizer = Optimizer(bare, optimizer, scaler, ranks, config)
         forward = self._forward = Forward(bare, self._optimizer, amp_dtype, config, compiled)
         agreement = self._agreement = Agreement(ranks, forward)
-        bad_cuts = BadCuts(run, forward)
+        scorer = Scorer(forward)
+        bad_cuts = BadCuts(run, forward, scorer)
         updater = Updater(run, forward, schedule)
         loaders = partial(Loaders, select_rows, forgives=not config.watch_only)
         self._feed = Feed(run, loaders(job.fetch), agreement, bad_cuts)
-        self._dev_loaders = loaders(job.fetch_for_validation)
         self._validator = Validator(
-            forward,
-            bad_cuts.screen,
-            partial(_on_bad_dev_cuts, run, agreement),
-            partial(_on_dev_load_error, run, agreement),
+            run=run,
+            forward=forward,
+            screen=bad_cuts.screen,
+            loaders=loaders(job.fetch_for_validation),
+            agreement=agreement,
         )
 
         # Watching the model, and recovering from its failures.
@@ -154,19 +156,34 @@ class Guard:
             run=run, model=bare, model_avg=model_avg, optimizer=self._optimizer, schedule=schedule
         )
         snapshots = self._snapshots = Snapshots(run, restorer)
-        monitor = self._monitor = Monitor(
+        reference = Reference(run, select_rows)
+        auditor = self._auditor = Auditor(
+            run=run, forward=forward, scorer=scorer, reference=reference, snapshots=snapshots
+        )
+        monitor = Monitor(
             run=run,
-            auditor=Auditor(ranks, forward, snapshots),
+            auditor=auditor,
+            reference=reference,
             snapshots=snapshots,
             records=records,
+            on_cpu=device.type == "cpu",
         )
         recovery = self._recovery = Recovery(
             run=run,
             schedule=schedule,
             restorer=restorer,
             snapshots=snapshots,
+            auditor=auditor,
             monitor=monitor,
             records=records,
+        )
+        self._verdict = Verdict(
+            run=run,
+            scorer=scorer,
+            auditor=auditor,
+            monitor=monitor,
+            restorer=restorer,
+            snapshots=snapshots,
         )
 
         # The start, a step and an epoch.
@@ -186,6 +203,8 @@ class Guard:
             agreement=agreement,
             bad_cuts=bad_cuts,
             updater=updater,
+            scorer=scorer,
+            auditor=auditor,
             monitor=monitor,
             recovery=recovery,
             records=records,
@@ -198,7 +217,9 @@ class Guard:
             agreement=agreement,
             schedule=schedule,
             restorer=restorer,
-            monitor=monitor,
+            scorer=scorer,
+            auditor=auditor,
+            verdict=self._verdict,
             recovery=recovery,
         )
 
@@ -302,10 +323,13 @@ class Guard:
             self._start.begin(in_step=True)
             if job.signal and not self._in_batches:
                 self._leave(between_steps=True)
+            if self._epochs.only_wants_loss_fn:
+                return self._step.take_loss_fn(rows, loss_fn)
             number = run.params.next_step(run.state.progress.step, holds=update is False)
             if not job.begin_step(number, rows):
                 fatal = events.FatalBatch(number, cut_ids=rows.all_names(), rank=run.ranks.rank)
-                _emit_on_rank_zero_too(run, self._agreement, fatal)
+                run.emit(fatal)
+                self._agreement.pass_on(fatal)
                 rows = CutBatch(empty_batch())
             self._before_step()
             return self._step.run(number, rows, loss_fn, update)
@@ -408,19 +432,8 @@ class Guard:
         ...     guard.validate([batch], loss_fn)
         {'cuts': 3}
         """
-        if self._run.config.watch_only:
-            batches = (b.batch for b, _ in self._dev_loaders.iterate(loader, KeptOut()))
-            return stock_validation(self._forward.model, batches, loss_fn)
-        try:
-            total, loss = self._validator.total(
-                self._dev_loaders.iterate(loader, KeptOut()), loss_fn
-            )
-        except Interrupted:
-            name = signal.Signals(self._job.signal or 0).name
-            step, rank = self._run.state.progress.step, self._run.ranks.rank
-            self._run.emit(events.Signalled(step, signal=name, rank=rank))
-            return self._validator.cut_short()
-        self._agreement.dev_rose |= self._monitor.add_dev_loss(loss)
+        total = self._validator.validate(loader, loss_fn)
+        self._verdict.after_validation()
         self._run.publish_state()
         return total
 
@@ -547,7 +560,7 @@ class Guard:
         assert number is not None
         self._job.about_to_save(number)
         self._step.flush()
-        if failure := self._monitor.check_weights():
+        if failure := self._auditor.check_weights():
             self._recovery.recover(failure)
         try:
             step, name = run.state.progress.step, signal.Signals(number).name
@@ -578,29 +591,6 @@ class Guard:
         else:
             step = run.state.progress.step
             run.emit(events.Crashed(step, error=describe(error), rank=run.ranks.rank))
-
-
-def _on_bad_dev_cuts(run: Run, agreement: Agreement, cuts: list[BadCut]) -> None:
-    event = events.BadDevCuts(
-        run.state.progress.step,
-        cut_ids=[cut.cut_id for cut in cuts],
-        reason=cuts[0].reason,
-        detail=cuts[0].detail,
-        rank=run.ranks.rank,
-    )
-    _emit_on_rank_zero_too(run, agreement, event)
-
-
-def _on_dev_load_error(run: Run, agreement: Agreement, error: str) -> None:
-    event = events.LoadFailed(run.state.progress.step, error=error, rank=run.ranks.rank)
-    _emit_on_rank_zero_too(run, agreement, event)
-
-
-def _emit_on_rank_zero_too(run: Run, agreement: Agreement, event: Event) -> None:
-    """Emit one rank's own event. The next step takes it to the rank that has the files."""
-    run.emit(event)
-    if run.ranks.rank != 0:
-        agreement.report.events.append(event)
 
 
 def _fresh_state(params: IcefallParams, schedule: Schedule) -> State:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from .data.quarantine import Entry
-from .rules.health import Health
 
 
 def migrate(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -26,43 +24,40 @@ def migrate_ledger(ledger: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
     """It had a trend of the loss in place of audits, and knew snapshots by their updates alone."""
-    progress = old["progress"]
-    trend, health = progress["trend"], Health()
-    for (norm, frames, _), loss in zip(progress["norms"][::-1], trend["recent"][::-1]):
-        health = health.after(loss, norm / frames, math.inf, deaf=False)
-    highest_loss = max(health.highest_loss, abs(trend["start"]))
-    health = health._replace(highest_loss=highest_loss, alarm=False)
+    progress, trend = old["progress"], old["progress"]["trend"]
     lr, skipped = old["last_lr"] * old["ledger"]["base_lr"], progress["step"] - progress["updates"]
     return {
         **old,
         "version": 2,
-        "progress": {**progress, "surge": (), "health": health._asdict()},
-        "rates": {key: old[key] for key in ("anchor", "last_lr", "had_moments")},
+        "progress": {**progress, "health": {"highest_loss": abs(trend["start"])}},
+        "rates": _picked(old, "anchor", "last_lr", "had_moments"),
         "snapshots": [{"updates": n, "step": n + skipped, "lr": lr} for n in old["snapshots"]],
         "best": max((n for n in old["snapshots"] if n <= trend["good_until"]), default=0),
-        "last_audit": progress["updates"],
         "suspicion": None,
-        "make_up": {},
         "precision": {},
-        "launch": {},
     }
 
 
 def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
-    """It had other names, and each quarantine entry as its comment in the file."""
+    """It had no reference, so one is drawn anew, and the running means begin again."""
     progress, rates, precision = old["progress"], old["rates"], old["precision"]
     unchanged = (
-        *("snapshots", "best", "last_audit", "suspicion", "was_suspect", "make_up", "launch"),
-        *("since_rollback", "warm_up", "too_big", "retries", "dev_mark", "counts_from_zero"),
-        "epoch_began_at",
+        *("best", "last_audit", "was_suspect", "make_up", "launch", "since_rollback", "warm_up"),
+        *("too_big", "retries", "epoch_began_at"),
     )
     return {
         **_picked(old, *unchanged),
         "version": 3,
         "ledger": migrate_ledger(old["ledger"]),
-        "progress": _picked(
-            progress, "step", "updates", "norms", "update_norms", "surge", "health"
-        ),
+        "progress": {
+            **_picked(progress, "step", "updates", "update_norms"),
+            "norms": [norm for norm, _, _ in progress["norms"]],
+            "alarms": {
+                "loss": {"highest_mean": progress["health"]["highest_loss"]},
+                "norm": {},
+                "buffers": {},
+            },
+        },
         "counts": old["tally"],
         "rates": {
             "first_group_lr_ratio": rates["anchor"],
@@ -73,12 +68,15 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
             cut_id: Entry.from_comment(comment)._asdict()
             for cut_id, comment in old["quarantine"].items()
         },
+        "snapshots": [_picked(s, "updates", "step", "lr", "file") for s in old["snapshots"]],
+        "suspicion": old["suspicion"] and _picked(old["suspicion"], "since", "sudden", "spent"),
         "precision": _picked(precision, "bf16", "fp32_blocks"),
         "overflows": {
             "steps": precision.get("overflows", ()),
             "bf16_would_do": precision.get("bf16_would_do", False),
             "blocks": precision.get("guilty", ()),
         },
+        "first_epoch": 0 if old.get("counts_from_zero") else None,
     }
 
 

@@ -68,7 +68,8 @@ class Step:
 
     reason: str | None = None
     """Why the batch did not count: ``overflow``, ``spike``, ``non_finite``, ``precision``,
-    ``error``, ``empty``, ``device`` or ``divergence``."""
+    ``error``, ``empty``, ``device``, ``divergence``, or ``audit`` for the one batch that a run
+    gets if it is resumed with no step left."""
 
     loss: float = math.nan
     """The loss of the cuts that were used, summed over ranks; NaN on a rejected step."""

@@ -58,6 +58,14 @@ class IcefallParams:
         period = self.values.get(period_key)
         return bool(period) and step % period == 0
 
+    def may_save_after(self, step: int) -> bool:
+        """Whether the weights go into a checkpoint or into the running average after this step."""
+        return self.is_due("save_every_n", step) or self.is_due("average_period", step)
+
+    def averages_after(self, step: int) -> bool:
+        """Whether the running average is updated after this step, and not after the next."""
+        return self.is_due("average_period", step) and not self.is_due("average_period", step + 1)
+
     def plain_entries(self, *more: type) -> dict[str, Any]:
         """Those that a snapshot holds, and those of further types."""
         kinds = (*_PLAIN, *more)

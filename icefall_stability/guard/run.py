@@ -58,6 +58,11 @@ class Run:
         self.silent_until = 0
         """Under ``watch_only``: the step before which nothing is judged."""
 
+    @property
+    def short_id(self) -> str:
+        """What the names of this run's files begin with."""
+        return self.state.ledger.run[:8]
+
     def emit(self, event: events.Event) -> None:
         """Pass an event to the listeners. Under ``watch_only`` a remedy is told as a ``would``."""
         is_remedy = event.level >= logging.WARNING and not isinstance(event, _NO_REMEDY)

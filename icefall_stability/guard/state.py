@@ -6,7 +6,6 @@ tuples, and are replaced rather than changed, so that the stored form can share 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +14,16 @@ from ..err import InputError, check_version
 from .compute.schedule import Rates
 from .data.quarantine import Entry, Quarantine
 from .migration import migrate
+from .rules.alarms import Alarms, Signal
 from .rules.blame import FailureCounts
+from .rules.comparison import Losses
 from .rules.damage import Suspicion
-from .rules.health import Health
+from .rules.dev_loss import DevLoss
 from .rules.ledger import Ledger, Rollback
 from .rules.make_up import MakeUp
 from .rules.overflow import Overflows, Precision
 from .rules.retention import Snapshot
+from .rules.screening import Screening
 
 VERSION = 3
 
@@ -33,13 +35,21 @@ class Progress:
     step: int = 0
     """``batch_idx_train``, or the guard's own count of batches."""
     updates: int = 0
-    norms: tuple[tuple[float, ...], ...] = ()
-    """Of recent batches: the gradient norm, the frames, and the frames per cut."""
+    norms: tuple[float, ...] = ()
+    """The gradient norms of recent batches, for the spike rule."""
     update_norms: tuple[float, ...] = ()
-    """The gradient norms of recent updates, for ``clip_running``."""
-    surge: tuple[int, ...] = ()
-    """From and until which update the level of the norms is taken on trust."""
-    health: Health = Health()
+    """Those of recent updates, for ``clip_running``."""
+    alarms: Alarms = field(default_factory=Alarms)
+
+
+@dataclass
+class ReferenceKeys:
+    """Which batches the reference holds. Only rank 0's are kept up."""
+
+    members: tuple[int, ...] = ()
+    candidates: tuple[int, ...] = ()
+    offered: int = 0
+    """The number of batches so far, which is also the last one's key."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +71,23 @@ class State:
     snapshots: tuple[Snapshot, ...] = ()
     best: int = 0
     """The count of updates of the snapshot that has done best in the audits."""
+    best_losses: Losses = field(default_factory=Losses)
+    """Its losses when it was taken, which serve if its file is lost."""
+    snapshot_is_due: bool = False
+    calm_since: int = 0
+    """The count of updates at which the host last spoilt a weight."""
+    reference: ReferenceKeys = field(default_factory=ReferenceKeys)
     last_audit: int = 0
     suspicion: Suspicion | None = None
     was_suspect: bool = False
-    """Since the start, or the last rollback to a lower rate."""
+    """Whether an audit has found damage, since the start or the last cut of the rate."""
+    screening: Screening = field(default_factory=Screening)
+    forgotten: float = 1.0
+    """The factor by which new corpora have raised the loss on the reference."""
+    dev_losses: tuple[DevLoss, ...] = ()
+    """This rank's, for each dev set."""
+    verdict_at: int | None = None
+    """The step at which the weights have passed the last audit of a run."""
     make_up: MakeUp = field(default_factory=MakeUp)
     precision: Precision = field(default_factory=Precision)
     overflows: Overflows = field(default_factory=Overflows)
@@ -76,10 +99,8 @@ class State:
     """(cuts, longest cut, step) of pieces that ran out of memory."""
     retries: tuple[int, ...] = ()
     """The number of passing faults of each rank."""
-    dev_mark: float = math.inf
-    """This rank's lowest validation loss since that last rose."""
-    counts_from_zero: bool = False
-    """The script has had an epoch 0, so its last is ``num_epochs - 1``."""
+    first_epoch: int | None = None
+    """0 or 1, once it is known from which the script counts its epochs."""
     epoch_began_at: int = 0
     """The step at which this epoch began. The cuts that were blamed by then are on probation."""
     launch: Launch = field(default_factory=Launch)
@@ -89,23 +110,36 @@ class State:
         """The first group's rate now."""
         return self.rates.last_lr_ratio * self.ledger.base_lr
 
+    @property
+    def best_snapshot(self) -> Snapshot | None:
+        return next((s for s in self.snapshots if s.updates == self.best), None)
+
+    def rewind_to(self, then: State) -> None:
+        """Forget what belongs to the steps since a snapshot, whose own state that is."""
+        updates = then.progress.updates
+        self.progress = then.progress
+        self.progress.alarms.raised = False
+        self.snapshots = tuple(s for s in self.snapshots if s.updates <= updates)
+        if self.best_snapshot is None:
+            self.best, self.best_losses = updates, Losses()
+        self.dev_losses = then.dev_losses
+        self.reference.candidates = ()
+        self.last_audit, self.since_rollback, self.verdict_at = updates, 0, None
+        self.counts, self.suspicion, self.snapshot_is_due = FailureCounts(), None, False
+
     def as_dict(self) -> dict[str, Any]:
         """Plain data. This runs in every step, for which ``dataclasses.asdict`` is too slow."""
-        return {
-            **vars(self),
-            "version": VERSION,
-            "ledger": ledger_as_dict(self.ledger),
-            "progress": {**vars(self.progress), "health": self.progress.health._asdict()},
-            "counts": dict(vars(self.counts)),
-            "rates": dict(vars(self.rates)),
-            "quarantine": self.quarantine.stored,
-            "snapshots": [dict(vars(snapshot)) for snapshot in self.snapshots],
-            "suspicion": self.suspicion and dict(vars(self.suspicion)),
-            "make_up": dict(vars(self.make_up)),
-            "precision": dict(vars(self.precision)),
-            "overflows": dict(vars(self.overflows)),
-            "launch": dict(vars(self.launch)),
-        }
+        data = {**vars(self), "version": VERSION, "quarantine": self.quarantine.stored}
+        for name in _PARTS:
+            data[name] = data[name] and vars(data[name]).copy()
+        for name in _LISTS:
+            data[name] = list(map(dict, map(vars, data[name])))
+        data["ledger"] = ledger_as_dict(self.ledger)
+        alarms = vars(self.progress.alarms).copy()
+        for name in _SIGNALS:
+            alarms[name] = vars(alarms[name]).copy()
+        data["progress"] = {**vars(self.progress), "alarms": alarms}
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> State:
@@ -125,8 +159,25 @@ class State:
             ) from error
 
 
+_PARTS: dict[str, Any] = {
+    "counts": FailureCounts,
+    "rates": Rates,
+    "best_losses": Losses,
+    "reference": ReferenceKeys,
+    "suspicion": Suspicion,
+    "screening": Screening,
+    "make_up": MakeUp,
+    "precision": Precision,
+    "overflows": Overflows,
+    "launch": Launch,
+}
+"""The state's fields that are dataclasses of plain values."""
+_LISTS: dict[str, Any] = {"snapshots": Snapshot, "dev_losses": DevLoss}
+_SIGNALS = ("loss", "norm", "buffers")
+
+
 def ledger_as_dict(ledger: Ledger) -> dict[str, Any]:
-    return {**vars(ledger), "rollbacks": [dict(vars(rollback)) for rollback in ledger.rollbacks]}
+    return {**vars(ledger), "rollbacks": list(map(dict, map(vars, ledger.rollbacks)))}
 
 
 def ledger_from(data: Mapping[str, Any]) -> Ledger:
@@ -134,22 +185,19 @@ def ledger_from(data: Mapping[str, Any]) -> Ledger:
 
 
 def _state_from(data: dict[str, Any]) -> State:
+    """A field that a migration has left out gets its default."""
     del data["version"]
-    quarantine, progress = Quarantine(), data["progress"]
-    quarantine.replace({name: Entry(**entry) for name, entry in data["quarantine"].items()})
-    data.update(
-        ledger=ledger_from(data["ledger"]),
-        progress=Progress(**{**progress, "health": Health(**progress["health"])}),
-        counts=FailureCounts(**data["counts"]),
-        rates=Rates(**data["rates"]),
-        quarantine=quarantine,
-        snapshots=tuple(Snapshot(**snapshot) for snapshot in data["snapshots"]),
-        suspicion=data["suspicion"] and Suspicion(**data["suspicion"]),
-        make_up=MakeUp(**data["make_up"]),
-        precision=Precision(**data["precision"]),
-        overflows=Overflows(**data["overflows"]),
-        launch=Launch(**data["launch"]),
-    )
+    for name, kind in _PARTS.items():
+        if data.get(name) is not None:
+            data[name] = kind(**data[name])
+    for name, kind in _LISTS.items():
+        data[name] = tuple(kind(**item) for item in data.get(name, ()))
+    alarms = data["progress"]["alarms"]
+    signals = {name: Signal(**alarms[name]) for name in _SIGNALS}
+    data["progress"] = Progress(**{**data["progress"], "alarms": Alarms(**{**alarms, **signals})})
+    data["ledger"] = ledger_from(data["ledger"])
+    entries, data["quarantine"] = data["quarantine"], Quarantine()
+    data["quarantine"].replace({name: Entry(**entry) for name, entry in entries.items()})
     return State(**data)
 
 

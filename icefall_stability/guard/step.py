@@ -10,13 +10,15 @@ from ..events import Cause, CutFault
 from .bad_cuts import BadCuts
 from .compute.agreement import Agreement
 from .compute.forward import Forward, LossFn, Pass
+from .compute.scorer import Scorer
 from .data.batch import CutBatch, Sample
 from .outcome import NoInfo, Step
+from .recovery.audit import Auditor
 from .recovery.monitor import Monitor
 from .recovery.rollback import Recovery
 from .reporting.records import FailureRecords
 from .rules import blame, spikes
-from .rules.evidence import Failure, Gradient, Rejection
+from .rules.evidence import Failure, Gradient, RankReport, Rejection
 from .run import Run
 from .update import Updater
 
@@ -38,6 +40,8 @@ class TrainingStep:
         agreement: Agreement,
         bad_cuts: BadCuts,
         updater: Updater,
+        scorer: Scorer,
+        auditor: Auditor,
         monitor: Monitor,
         recovery: Recovery,
         records: FailureRecords,
@@ -48,6 +52,8 @@ class TrainingStep:
         self._agreement = agreement
         self._bad_cuts = bad_cuts
         self._updater = updater
+        self._scorer = scorer
+        self._auditor = auditor
         self._monitor = monitor
         self._recovery = recovery
         self._records = records
@@ -68,19 +74,29 @@ class TrainingStep:
         if verdict.failure:
             rejected = self._recovery.recover(self._drop_failed_gradient(verdict.failure))
         elif verdict.rejected:
+            if verdict.rejected is Rejection.SPIKE:
+                self._auditor.add_batch(Sample(batch, own.rows), is_accepted=False)
             rejected = self._reject(verdict.rejected, completes_update)
         else:
-            self._updater.hold(found, completes_update)
-            self._monitor.add_batch(Sample(batch, own.rows))
-            rejected = self._update(found.norm) if completes_update else None
+            self._updater.hold(found, verdict.scale_by, completes_update)
+            self._auditor.add_batch(Sample(batch, own.rows))
+            rejected = self._update(found.norm * verdict.scale_by) if completes_update else None
 
         applied = completes_update and not rejected
         if update and optimizer.held:  # this batch was rejected, but the others still count
             flush_rejected = self._update()
             applied, rejected = not flush_rejected, flush_rejected or rejected
         if self._run.params.is_due("save_every_n", number) or rejected is Rejection.DIVERGENCE:
-            self._monitor.note_save()
+            self._auditor.may_have_saved = True
         return self._outcome(own, found, applied, rejected)
+
+    def take_loss_fn(self, batch: CutBatch, loss_fn: LossFn) -> Step:
+        """In place of a step, for a run that has none left but needs the loss function."""
+        self._scorer.loss_fn = loss_fn
+        rows = self._bad_cuts.usable_rows(batch, loss_fn, RankReport())
+        self._auditor.add_batch(Sample(batch, rows))
+        self._run.params.rewind(self._run.state.progress.step, {})
+        return Step(reason=Rejection.AUDIT.value)
 
     def flush(self) -> bool:
         """Apply what is held, and return whether the weights changed."""
@@ -95,13 +111,13 @@ class TrainingStep:
             state.too_big = tuple(s for s in state.too_big if abs(number - s[2]) < SPLIT_FOR)
         self._forward.begin_step([size[:2] for size in state.too_big], state.precision)
         self._optimizer.begin_step(completes_update)
-        self._monitor.loss_fn = loss_fn
+        self._scorer.loss_fn = loss_fn
         if number < run.silent_until:
             return agreement.unguarded_gradient(batch, loss_fn)
 
         with self._records.sampling(number, state):
             rows = self._bad_cuts.usable_rows(batch, loss_fn, agreement.report)
-            own, found = agreement.gradient(batch, rows, loss_fn, self._monitor.last_good_batch)
+            own, found = agreement.gradient(batch, rows, loss_fn, self._auditor.last_good_batch)
         self._records.note_step(number, batch, self._forward.buffers.generators, found)
         return own, found
 
@@ -113,32 +129,45 @@ class TrainingStep:
         progress.step = number
         if number < run.silent_until:
             return blame.Verdict()
+        state.snapshot_is_due |= found.snapshot_gone
+        progress.alarms.raised |= found.dev_rose
         if found.reports:
             self._note_reports(found)
 
-        limit = spikes.is_spike(found, progress, run.config, self._optimizer.clips)
+        ratio = run.config.spike_ratio * (spikes.CLIPPED_MARGIN if self._optimizer.clips else 1)
+        spike = spikes.find_spike(found.norm, progress.norms, ratio)
         context = blame.Context(
-            is_spike=limit is not None,
-            loss_is_wild=found.cuts > 0 and progress.health.is_wild(found.loss_per_frame),
+            is_spike=spike is not None,
+            loss_is_wild=found.cuts > 0 and progress.alarms.is_wild(found.loss_per_frame),
             has_trained=bool(progress.norms or state.ledger.rollbacks),
             can_go_back=state.since_rollback > 0,
+            may_idle=state.screening.limit is not None,
         )
         verdict = blame.judge_batch(found, counts, context, run.config)
 
         if found.reports and not counts.outage:  # a failing device is no cut's fault
             self._bad_cuts.record(found, verdict.blames_cuts)
-        accepted = not (verdict.failure or verdict.rejected or verdict.bug)
-        self._monitor.add_signals(found, context.is_spike, accepted, verdict.rejected)
-        if limit is not None and verdict.rejected is Rejection.SPIKE:
-            run.emit(events.SpikeSkipped(number, norm=found.norm, limit=limit, batch=found.shape))
         if outage and not counts.outage:  # the device works again, and its steps are owed
             self._recovery.give_back_steps(outage)
-        if accepted and spikes.surge_has_passed(progress, run.config):
-            return blame.Verdict(failure=Failure(Cause.SPIKES, onset=progress.surge[0]))
+        if state.screening.steps and state.screening.is_over_cap(number, run.config.max_bad_share):
+            state.screening.steps = 0.0
+            return blame.Verdict(failure=Failure(Cause.HARMFUL_DATA, stops=True))
+        if verdict.failure or verdict.bug or verdict.rejected not in (None, Rejection.SPIKE):
+            return verdict
+
+        progress.alarms.add(found)
+        norm = spike.remembered if spike else found.norm
+        progress.norms = (*progress.norms[1 - spikes.WINDOW :], norm)
+        if spike and verdict.rejected:
+            run.emit(
+                events.SpikeSkipped(number, norm=found.norm, limit=spike.limit, batch=found.shape)
+            )
+        elif spike:  # they keep coming, and Adam would remember them for thousands of updates
+            return verdict._replace(scale_by=spike.usual / found.norm)
         return verdict
 
     def _note_reports(self, found: Gradient) -> None:
-        """Sizes that did not fit, passing faults, cuts that work again, and overflows."""
+        """Sizes that did not fit, passing faults, cuts that work again, overflows, harmful data."""
         state, emit = self._run.state, self._run.emit
         step = state.progress.step
         retries = [*state.retries, *[0] * (len(found.reports) - len(state.retries))]
@@ -167,6 +196,10 @@ class TrainingStep:
         self._bad_cuts.release_working(found)
         if any(report.finite_in_fp32 and report.clean for report in found.reports):
             state.overflows.add(step, found.reports)
+            state.progress.alarms.raised |= state.overflows.recur()
+        if harmful := sum(bool(report.harmful) for report in found.reports):
+            state.screening.steps += harmful / len(found.reports)
+            state.screening.extend(state.progress.updates)
 
     def _overrule(
         self, verdict: blame.Verdict, own: Pass, found: Gradient, batch: CutBatch, loss_fn: LossFn
@@ -193,7 +226,7 @@ class TrainingStep:
             self._updater.shrink_scale(completes_update)
         else:
             self._updater.discard()
-        failure = self._monitor.check_weights()
+        failure = self._auditor.check_weights()
         return (failure and self._recovery.recover(failure)) or reason
 
     def _update(self, last_norm: float = math.nan) -> Rejection | None:

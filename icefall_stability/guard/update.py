@@ -31,8 +31,10 @@ class Updater:
         self.just_resumed = False
         """The next update is compared with how the saved run was left."""
 
-    def hold(self, found: Gradient, completes_update: bool) -> None:
+    def hold(self, found: Gradient, scale_by: float, completes_update: bool) -> None:
         """Accept the batch's gradient."""
+        if scale_by != 1:
+            self._optimizer.scale_gradient(scale_by)
         self._share_buffers()
         alone = completes_update and not self._optimizer.held
         self._optimizer.hold(found.used, found.scale, alone)

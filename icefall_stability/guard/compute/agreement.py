@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...distributed import RankGroup
 from ...err import StabilityError
+from ...events import Event
 from ..data.batch import CutBatch, Sample
 from ..rules.evidence import Gradient, RankReport
 from .bisect import find_bad_cuts
@@ -19,13 +20,12 @@ class RankLeaves(BaseException):
 
 
 class _Row(NamedTuple):
-    """One rank's numbers. The first five are from ``Forward.measure``."""
+    """One rank's numbers. The first four are from ``Forward.measure``."""
 
     loss: float
     norm: float
     buffers: float
     scale: float
-    first_norm: float
     raised: float
     cuts: float
     frames: float
@@ -40,7 +40,7 @@ class _Row(NamedTuple):
 
 
 class Agreement:
-    """All ranks must call each method together."""
+    """All ranks must call each method together, except :meth:`pass_on`."""
 
     def __init__(self, ranks: RankGroup, forward: Forward) -> None:
         self._ranks = ranks
@@ -51,6 +51,11 @@ class Agreement:
         self.snapshot_gone = False
         self.dev_rose = False
         """This and the one before are set on rank 0, and reach the others in the next step."""
+
+    def pass_on(self, event: Event) -> None:
+        """Have the next step take this rank's own event to rank 0, which keeps the files."""
+        if self._ranks.rank != 0:
+            self.report.events.append(event)
 
     def gradient(
         self, batch: CutBatch, rows: Sequence[int], loss_fn: LossFn, last_good: Sample | None
@@ -181,7 +186,6 @@ class Agreement:
             },
             used=used,
             buffers=buffers,
-            deaf=not any(row.first_norm for row in table),
             snapshot_gone=bool(first.snapshot_gone),
             dev_rose=bool(first.dev_rose),
         )

@@ -181,18 +181,15 @@ class Forward:
         self.buffers.restore()
 
     def measure(self, result: Pass, backward: bool = True) -> Tensor:
-        """On the device and not yet read: the loss, the unscaled gradient norm, the buffers' norm,
-        the scale, and the norm of the first gradient."""
+        """The loss, the unscaled gradient norm, the buffers' norm and the scale, on the device."""
         scale = self.optimizer.scaled(self._one)
-        each = self.optimizer.norms(scale) if backward else self._zero[None]
         buffers = [t for _, t in self.buffers.watched()]
         return torch.stack(
             [
                 self._zero if result.loss is None else result.loss,
-                torch.linalg.vector_norm(each),
+                self.optimizer.gradient_norm(scale) if backward else self._zero,
                 total_norm(buffers, self.device) if buffers else self._zero,
                 scale,
-                each[0],
             ]
         )
 
@@ -211,7 +208,7 @@ class Forward:
 
     def fault_of(self, result: Pass, backward: bool = True) -> CutFault | None:
         """Measure a pass and judge it. This reads the device."""
-        loss, norm, buffers, scale = self.measure(result, backward).tolist()[:4]
+        loss, norm, buffers, scale = self.measure(result, backward).tolist()
         return self.pass_fault(result.error is not None, loss, norm, buffers, scale)
 
     def device_is_dead(self) -> bool:

@@ -82,21 +82,27 @@ class Optimizer:
         """Before a batch's pass. All ranks must call."""
         self.reducer.begin(completes_update, self._sums, self._divisor(self.held + 1))
 
-    def norms(self, scale: Tensor) -> Tensor:
-        """The unscaled norm of each gradient, left on the device."""
+    def gradient_norm(self, scale: Tensor) -> Tensor:
+        """The unscaled norm, left on the device."""
         grads = self._grads()
         if not (self.scaling and grads):
-            return norms(grads, self.device)
+            return total_norm(grads, self.device)
         if self.last_scale is None:
             self.last_scale = self.scaler.get_scale()
         if self.last_scale > _LARGE_SCALE:
             grads, scale = [*torch._foreach_div(grads, self.last_scale)], scale / self.last_scale
-        return norms(grads, self.device) / scale
+        return torch.linalg.vector_norm(norms(grads, self.device) / scale)
 
     def zero_grad(self) -> None:
         """As the stock loop does: to None, or on torch 1.13 to zeros."""
         self.reducer.void()
         self._optimizer.zero_grad()
+
+    def scale_gradient(self, factor: float) -> None:
+        """Multiply the present batch's gradient."""
+        self.reducer.void()
+        for grad in self._grads():
+            grad.mul_(factor)
 
     def shrink_scale(self) -> None:
         """Have the scaler see an overflow, also on ranks whose own gradient was finite."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ...lr.backoff import is_scaled_adam, rescale_groups, rescale_rates, rescale_scheduler
+from ...lr.backoff import rescale_groups, rescale_rates, rescale_scheduler
 
 
 @dataclass
@@ -31,7 +31,6 @@ class Schedule:
         self._steps = steps
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.is_scaled_adam = is_scaled_adam(optimizer)
         self.eden = hasattr(scheduler, "step_batch")
         self._moved = False
         self._own_epoch: tuple[int | None, Any] = (None, None)

@@ -170,6 +170,19 @@ class Sample(NamedTuple):
     batch: CutBatch
     rows: Sequence[int]
 
+    def at_most(self, count: int) -> Sample:
+        """With no more than so many rows, spread evenly from the longest to the shortest."""
+        return Sample(self.batch, self.rows[:: max(-(-len(self.rows) // count), 1)])
+
+    def with_other_audio(self) -> Sample | None:
+        """The same transcripts with the wrong audio. None where the audio may be its own target."""
+        batch, audio = self.batch, self.batch.inputs
+        if audio is None or audio.dim() < 2 or "supervisions" not in batch.batch:
+            return None
+        # Another cut's, backwards, and halved for a loss that no order would change.
+        other = (audio.roll(1, 0).flip(1) / 2).to(audio.dtype)
+        return Sample(batch.with_inputs(other), self.rows)
+
 
 def empty_batch() -> dict[str, Any]:
     """Stands in for a batch of which no cut could be loaded, so that the ranks stay in step."""

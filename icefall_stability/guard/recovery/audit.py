@@ -1,4 +1,4 @@
-"""Experiments on all ranks: are the weights finite, and how do a snapshot's compare?"""
+"""Experiments on all ranks: are the weights finite, and how do they compare with the best?"""
 
 from __future__ import annotations
 
@@ -6,193 +6,157 @@ import contextlib
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from ...distributed import RankGroup
 from ...events import Cause
-from ..compute.forward import Forward, Pass
-from ..compute.tensors import BuffersAndRng, first_non_finite, total_norm
-from ..data.batch import CutBatch, Sample
-from ..rules.comparison import Losses
+from ..compute.forward import Forward
+from ..compute.scorer import Scorer
+from ..compute.tensors import first_non_finite, total_norm
+from ..data.batch import Sample
+from ..rules.alarms import JUMP_BATCHES
+from ..rules.comparison import Comparison, Losses
 from ..rules.evidence import Failure
-from ..rules.retention import Snapshot
-from ..rules.thresholds import LIMITS
+from ..run import Run
+from .reference import ROWS, Reference
 from .snapshots import Snapshots
 
 
 class Auditor:
-    """Holds the last few batches that were accepted. No method changes the run."""
+    """No method changes the model. All ranks must call them together, except :meth:`add_batch`."""
 
-    def __init__(self, ranks: RankGroup, forward: Forward, snapshots: Snapshots) -> None:
-        self._ranks = ranks
+    def __init__(
+        self,
+        *,
+        run: Run,
+        forward: Forward,
+        scorer: Scorer,
+        reference: Reference,
+        snapshots: Snapshots,
+    ) -> None:
+        self._run = run
         self._forward = forward
+        self._scorer = scorer
+        self._reference = reference
         self._snapshots = snapshots
-        self.on_cpu = forward.device.type == "cpu"
-        self._recent: deque[Sample] = deque()
+        self._latest: deque[Sample] = deque(maxlen=JUMP_BATCHES)
         self._since_save = 0
-        self._may_have_saved = False
-        self._loss_fn: Any = None
+        self.may_have_saved = False
+        """A run that resumes here would have none of the earlier batches, so no run uses them."""
+        self.last_good_batch: Sample | None = None
+        self.best_is_lost = False
+        """The last comparison had only the best snapshot's recorded losses."""
 
-    @property
-    def last_good_batch(self) -> Sample | None:
-        return self._recent[-1] if self._recent else None
-
-    def add_batch(self, sample: Sample) -> None:
+    def add_batch(self, sample: Sample, is_accepted: bool = True) -> None:
+        """A batch with a finite gradient. One that is skipped as a spike is data too."""
         if not sample.rows:
             return
-        self._recent.append(sample)
-        self._since_save = 1 if self._may_have_saved else self._since_save + 1
-        self._may_have_saved = False
-        held = len(self._recent)
-        cuts = sum(len(rows) for _, rows in self._recent) - len(self._recent[0][1])
-        if held > LIMITS.most_audit_batches or (
-            held > LIMITS.least_audit_batches and cuts >= LIMITS.audit_cuts
-        ):
-            self._recent.popleft()
-
-    def note_save(self) -> None:
-        """A run that resumes here has none of the earlier batches, so no run uses them."""
-        self._may_have_saved = True
+        self._latest.append(sample)
+        self._since_save = 1 if self.may_have_saved else self._since_save + 1
+        self.may_have_saved = False
+        if is_accepted:
+            self.last_good_batch = sample
+            if self._run.ranks.rank == 0:
+                self._reference.offer(sample)
 
     def check_weights(self, optimizer_too: bool = False) -> Failure | None:
-        """A weight, a buffer or perhaps the optimizer's state, that is not finite on some rank."""
-        forward, buffers = self._forward, self._forward.buffers.watched()
-        moments = forward.optimizer.moments() if optimizer_too else []
-        tensors = [*forward.optimizer.parameters, *(t for _, t in buffers), *moments]
-        norms = self._ranks.exchange(total_norm(tensors, forward.device)[None])
-        if all(math.isfinite(norm) for (norm,) in norms):
+        """Look for a weight, a buffer or perhaps a moment that is not finite on some rank."""
+        forward, ranks, buffers = self._forward, self._run.ranks, self._forward.buffers.watched()
+        tensors = [*forward.optimizer.parameters, *(tensor for _, tensor in buffers)]
+        if optimizer_too:
+            tensors += forward.optimizer.moments()
+        norms = ranks.exchange(total_norm(tensors, forward.device)[None])
+        if math.isfinite(sum(map(sum, norms))):
             return None
-        own = first_non_finite([*forward.model.named_parameters(), *buffers])
-        name = next(filter(None, self._ranks.gather(own)), None)
-        return Failure(Cause.OPTIMIZER if optimizer_too and not name else Cause.WEIGHTS, name)
 
-    def audit(
-        self, snapshots: Sequence[Snapshot], loss_fn: Any, final: bool
-    ) -> tuple[list[int], Losses, dict[Snapshot, Losses]]:
-        """The frames of each batch, the present weights' losses, and those of the snapshots."""
-        self._loss_fn = loss_fn
-        samples = list(self._recent)[0 if final else -self._since_save :]
-        own = [batch.frames(rows) for batch, rows in samples]
-        frames = [n for theirs in self._ranks.gather(own) for n in theirs]
-        measured: dict[Snapshot, Losses] = {}
+        named = dict([*forward.model.named_parameters(), *buffers])
+        name = first_non_finite(named.items())
+        is_only_huge = name is not None and bool(named[name].isfinite().all())
+        found = [pair for pair in ranks.gather((name, is_only_huge)) if pair[0]]
+        if not found:
+            return Failure(Cause.OPTIMIZER if optimizer_too else Cause.NON_FINITE)
+        name, is_only_huge = found[0]  # its norm has overflowed, which updates can bring about
+        return Failure(Cause.NON_FINITE if is_only_huge else Cause.WEIGHTS, where=name)
 
-        def measure(snapshots: Sequence[Snapshot]) -> None:
-            for snapshot in snapshots:
-                if self._load(snapshot):
-                    measured[snapshot] = self._measure_on_all_ranks(samples)
+    def compare(self, *, thorough: bool, training: bool = False) -> Comparison:
+        """Measure the present weights, and then the best snapshot's, under today's ``loss_fn``.
 
-        with self._leaving_no_trace():
-            present = self._measure_on_all_ranks(samples)
-            measure(snapshots)
-            if len(measured) < max(len(snapshots), 1):
-                measure(self._ranks.on_rank_zero(self._snapshots.stand_ins))
-        return frames, present, measured
+        Args:
+          thorough: Also measure each rank's latest batches, and test all of the reference for
+            whether its audio matters.
+          training: Measure in training mode.
+        """
+        run, state = self._run, self._run.state
+        samples = self._reference.samples() if run.ranks.rank == 0 else {}
+        latest = [s.at_most(ROWS) for s in list(self._latest)[-self._since_save :] if thorough]
+        tested = list(samples) if thorough else list(samples)[:JUMP_BATCHES]
+        swapped = {key: other for key in tested if (other := samples[key].with_other_audio())}
 
-    def failing_devices(self, verified: Sequence[Snapshot], loss_fn: Any) -> str:
-        self._loss_fn = loss_fn
-        with self._leaving_no_trace():
-            fails = any(self._load(snapshot) for snapshot in verified) and not self._passes()
-        return "; ".join(filter(None, self._ranks.gather(self._ranks.whereabouts() * fails)))
+        def measure() -> Losses:
+            losses = iter(
+                self._scorer.losses([*samples.values(), *swapped.values(), *latest], training)
+            )
+            own = dict(zip(samples, losses)), dict(zip(swapped, losses)), list(losses)
+            gathered = run.ranks.gather(own)
+            return Losses(
+                reference=gathered[0][0],
+                with_other_audio=gathered[0][1],
+                latest=[theirs[2] for theirs in gathered],
+            )
 
-    def _measure_on_all_ranks(self, sample: Sequence[Sample]) -> Losses:
-        ranks = self._ranks.gather(self._measure(sample))
-        tested = [losses.hearing for losses in ranks if losses.hearing]
-        hearing = (sum(h[0] for h in tested), sum(h[1] for h in tested)) if tested else None
-        return Losses([value for losses in ranks for value in losses.values], hearing)
+        with self._trying_other_weights():
+            present = measure()
+            self.best_is_lost = not self._load_best()
+            best = state.best_losses if self.best_is_lost else measure()
+        return Comparison(present, best, highest_loss=state.progress.alarms.loss.highest_mean)
 
-    def _load(self, snapshot: Snapshot) -> bool:
-        """Put a snapshot's weights into the model, unless it is lost."""
+    def unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
+        """The cuts of the oldest of the latest batches that the best weights fit worst."""
+        ranks, names = self._run.ranks, []
+        if ranks.rank in comparison.unfamiliar_ranks():
+            losses = comparison.best.latest[ranks.rank]
+            samples = list(self._latest)[-len(losses) :]
+            limit = min(comparison.screening_limit(), max(losses))
+            names = next(s for s, loss in zip(samples, losses) if loss >= limit).batch.all_names()
+        return tuple(name for theirs in ranks.gather(names) for name in theirs)
+
+    def failing_devices(self) -> str:
+        """The ranks on which the best weights fail on a batch that has passed before, if any."""
+        ranks, batch = self._run.ranks, self.last_good_batch
+        with self._trying_other_weights():
+            fails = self._load_best() and batch is not None and not self._scorer.can_train_on(batch)
+        return "; ".join(filter(None, ranks.gather(ranks.whereabouts() if fails else "")))
+
+    def _load_best(self) -> bool:
+        """Put the best snapshot's weights into the model. Returns False if it is lost."""
+        run, model = self._run, self._forward.model
+        best = run.state.best_snapshot
 
         def load() -> bool:
+            assert best is not None
             try:
-                weights = self._snapshots.weights(snapshot)
-                self._forward.model.load_state_dict(weights, strict=False)
+                model.load_state_dict(self._snapshots.weights(best), strict=False)
             except Exception as error:  # a damaged file can raise anything
-                logging.warning(f"Passing over the snapshot of step {snapshot.step}: {error!r}")
+                logging.warning(f"Passing over the snapshot of step {best.step}: {error!r}")
                 return False
             return True
 
-        loaded = self._ranks.on_rank_zero(load)
-        if loaded:
-            self._ranks.broadcast([*self._weights(), *self._forward.buffers.all()])
-        return loaded
-
-    def _weights(self) -> list[torch.Tensor]:
-        return list(self._forward.model.parameters())
+        if best is None or not run.ranks.on_rank_zero(load):
+            return False
+        run.ranks.broadcast([*model.parameters(), *self._forward.buffers.all()])
+        return True
 
     @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _trying_other_weights(self) -> Iterator[None]:
         """The ranks' weights are the same, so rank 0 alone keeps them meanwhile."""
-        weights = self._weights()
-        present = self._snapshots.on_host(weights) if self._ranks.rank == 0 else []
-        forward, of_the_step = self._forward, self._forward.buffers
-        before = BuffersAndRng(forward.model, forward.device)
-        forward.buffers = BuffersAndRng(forward.model, forward.device)
+        ranks, weights = self._run.ranks, list(self._forward.model.parameters())
+        present = self._snapshots.on_host(weights) if ranks.rank == 0 else []
         try:
-            yield
+            with self._scorer.leaving_no_trace():
+                yield
         finally:
-            before.restore()
-            forward.buffers = of_the_step
             with torch.no_grad():
-                for p, values in zip(weights, present):
-                    p.copy_(values)
-        self._ranks.broadcast(weights)
-
-    @contextlib.contextmanager
-    def _keeping_modes(self) -> Iterator[None]:
-        """Through ``train()``, since a LoRA layer merges its weights in ``eval()``."""
-        modes = [(module, module.training) for module in self._forward.model.modules()]
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
-
-    def _measure(self, sample: Sequence[Sample]) -> Losses:
-        """The loss of each batch under the weights that the model has now."""
-        self._forward.buffers.mark()
-        with self._keeping_modes():
-            values = [self._loss(batch, rows) for batch, rows in sample]
-            if not (values and math.isfinite(values[-1])):
-                return Losses(values)
-            batch, rows = sample[-1]
-            audio = batch.inputs
-            if audio is None or audio.dim() < 2 or "supervisions" not in batch.batch:
-                return Losses(values)  # the audio may be its own target
-            # Another cut's, backwards, and halved for a loss that no order would change.
-            other = (audio.roll(1, 0).flip(1) / 2).to(audio.dtype)
-            return Losses(values, (values[-1], self._loss(batch.with_inputs(other), rows)))
-
-    def _passes(self) -> bool:
-        """Whether the latest good batch can be trained on, or there is none to tell by."""
-        forward = self._forward
-        if not self._recent:
-            return True
-        forward.buffers.mark()
-        result = forward.run(*self._recent[-1], self._loss_fn, backward=True)
-        fault = forward.fault_of(result)
-        forward.optimizer.zero_grad()
-        return fault is None
-
-    def _loss(self, batch: CutBatch, rows: Sequence[int]) -> float:
-        for fp32 in (False, True)[: 1 + self._forward.uses_half]:
-            loss = self._run(batch, rows, fp32).loss
-            if loss is not None and math.isfinite(value := float(loss)):
-                return value * (len(rows) if self._forward.loss_is_mean else 1)
-        return math.inf
-
-    def _run(self, batch: CutBatch, rows: Sequence[int], fp32: bool) -> Pass:
-        """Eval mode shows spoilt running statistics, but some losses need training's outputs.
-        Gradients stay enabled, since icefall's losses assert that they are."""
-        forward = self._forward
-        for training in (False, True):
-            forward.model.train(training)
-            result = forward.run(batch, rows, self._loss_fn, backward=False, fp32=fp32)
-            forward.buffers.restore()
-            if result.error is None:
-                break
-        return result
+                for weight, values in zip(weights, present):
+                    weight.copy_(values)
+        ranks.broadcast(weights)

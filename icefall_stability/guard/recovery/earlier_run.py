@@ -93,7 +93,7 @@ def _saved(exp_dir: Path) -> list[Saved]:
             if not state.launch.settings:
                 continue
             ends_epoch = path.name.startswith("epoch-")
-            last = entries.get("num_epochs", float("inf")) - state.counts_from_zero
+            last = entries.get("num_epochs", float("inf")) - (state.first_epoch == 0)
             place = (state.launch.began, len(state.ledger.rollbacks), state.progress.step)
             is_last = ends_epoch and entries.get("cur_epoch", 0) >= last
             found.append(Saved(*place, ends_epoch, path, state.launch, is_last))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 from collections.abc import Mapping
@@ -75,6 +76,15 @@ def save(checkpoint: Mapping[str, Any], path: Path) -> bool:
         logging.error(f"Could not write {path}: {error}")
         return False
     return True
+
+
+def bytes_set_aside(exp_dir: Path) -> int:
+    """The size of what rollbacks and new starts have moved out of the way."""
+    total = 0
+    with contextlib.suppress(OSError):
+        for name in ("abandoned", "earlier-runs"):
+            total += sum(p.lstat().st_size for p in (exp_dir / "stability" / name).rglob("*.pt"))
+    return total
 
 
 def _place(entries: Mapping[str, Any]) -> tuple[Any, ...]:

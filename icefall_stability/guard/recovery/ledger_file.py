@@ -10,13 +10,17 @@ from ...err import InputError, check_version
 from ...files import atomic_write
 from ..migration import migrate_ledger
 from ..rules.ledger import Ledger
+from ..run import Run
 from ..state import VERSION, ledger_as_dict, ledger_from
 
 FILENAME = "ledger.json"
 
 
-def write(folder: Path, ledger: Ledger) -> None:
-    content = {"version": VERSION, **ledger_as_dict(ledger)}
+def write(run: Run) -> None:
+    """Only rank 0 does."""
+    if run.ranks.rank != 0:
+        return
+    folder, content = run.folder, {"version": VERSION, **ledger_as_dict(run.state.ledger)}
     try:
         with atomic_write(folder / FILENAME) as file:
             file.write(json.dumps(content, indent=1).encode())

@@ -1,181 +1,194 @@
-"""Watch the model's health: check its weights, audit it when that is due, and take snapshots."""
+"""Watch the model's health: audit it when that is due, and take a snapshot if it passes."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from ... import events
 from ...events import CAUSES, Cause, FailureKind
-from ..compute.forward import LossFn
-from ..data.batch import Sample
 from ..reporting.records import Diagnosis, FailureRecords
-from ..rules import damage, retention, spikes
-from ..rules.comparison import Comparison
-from ..rules.evidence import Failure, Gradient, Rejection
+from ..rules import damage, retention
+from ..rules.comparison import Comparison, Losses
+from ..rules.damage import Finding, Suspicion
+from ..rules.evidence import Failure
 from ..rules.overflow import Overflows
-from ..rules.retention import Snapshot
-from ..rules.thresholds import LIMITS
 from ..run import Run
 from .audit import Auditor
+from .reference import Reference
 from .snapshots import Snapshots
+
+
+class Audit(NamedTuple):
+    comparison: Comparison
+    excess: float
+    finding: Finding
+    norm_grows: bool
 
 
 class Monitor:
     """All ranks must call each method together."""
 
     def __init__(
-        self, *, run: Run, auditor: Auditor, snapshots: Snapshots, records: FailureRecords
+        self,
+        *,
+        run: Run,
+        auditor: Auditor,
+        reference: Reference,
+        snapshots: Snapshots,
+        records: FailureRecords,
+        on_cpu: bool,
     ) -> None:
         self._run = run
         self._auditor = auditor
+        self._reference = reference
         self._snapshots = snapshots
         self._records = records
-        self._snapshot_gone = False
-        self._finished_at: int | None = None
-        self.loss_fn: LossFn | None = None
-        self.check_weights = auditor.check_weights
-        self.note_save = auditor.note_save
-
-    @property
-    def last_good_batch(self) -> Sample | None:
-        return self._auditor.last_good_batch
-
-    def add_batch(self, sample: Sample) -> None:
-        self._auditor.add_batch(sample)
-
-    def add_signals(
-        self, found: Gradient, is_spike: bool, accepted: bool, rejected: Rejection | None
-    ) -> None:
-        state, progress = self._run.state, self._run.state.progress
-        self._snapshot_gone |= found.snapshot_gone
-        redone = any(report.finite_in_fp32 and report.clean for report in found.reports)
-        if found.dev_rose or (redone and state.overflows.recur()):
-            progress.health = progress.health._replace(alarm=True)
-        if not (accepted or rejected is Rejection.SPIKE):
-            return
-        spikes.learn(found, state, self._run.config, new_normal=is_spike and accepted)
-        norm = found.norm / found.frames
-        health = progress.health.after(found.loss_per_frame, norm, found.buffers, found.deaf)
-        if is_spike and accepted:
-            health = health._replace(highest_norm=max(health.highest_norm, norm))
-            state.counts.spikes_in_a_row = 0
-        progress.health = health
-
-    def add_dev_loss(self, loss: float) -> bool:
-        """Returns whether it has risen. This alone is no collective."""
-        state = self._run.state
-        rose = state.progress.health.ratio(loss, state.dev_mark) > LIMITS.loss_creep
-        rose = rose or not math.isfinite(loss)
-        state.dev_mark = loss if rose else min(loss, state.dev_mark)
-        return rose
+        self._on_cpu = on_cpu
 
     def after_update(self, is_flush: bool) -> Failure | None:
+        """Check the new weights, and audit them if that is due."""
         run, state = self._run, self._run.state
-        step = state.progress.step
-        if step < run.silent_until:
+        progress, suspicion = state.progress, state.suspicion
+        if progress.step < run.silent_until:
             return None
-        # Looking at the new weights makes a device wait, so there it is done only when they may be
-        # saved next, or while the run is young or in trouble.
-        must_check = (
-            self._auditor.on_cpu
-            or is_flush
-            or run.params.is_due("save_every_n", step)
-            or run.params.is_due("average_period", step)
-            or state.since_rollback <= LIMITS.settled_after
-            or state.suspicion is not None
-            or any(state.counts.failures)
-        )
-        if must_check and (failure := self.check_weights()):
-            return failure
-        if damage.audit_is_due(state):
-            return self._audit()
-        return self._snapshot_if_due()
+        if retention.is_due(progress.updates, run.config.snapshot_every, state.calm_since):
+            state.snapshot_is_due = True
+        if suspicion:
+            audit_is_due = progress.updates - state.last_audit >= damage.RECHECK
+        else:
+            audit_is_due = progress.alarms.raised or state.snapshot_is_due
+        if audit_is_due:
+            return self._auditor.check_weights(optimizer_too=True) or self._audit()
 
-    def final_audit(self, checkpoint: str | None) -> Failure | None:
-        state = self._run.state
-        failure = self.check_weights(optimizer_too=True)
-        comparison = self._compare(retention.snapshots_to_audit(state), final=True)
-        failure = failure or damage.judge_final(comparison, state)
-        if failure:
-            return failure
-        state.suspicion, unchecked = None, comparison.best is None
-        if self._finished_at != state.progress.step:
-            self._finished_at = state.progress.step
-            self._run.emit(
-                events.Finished(
-                    step=state.progress.step,
-                    ratio=None if unchecked else comparison.ratio(comparison.present),
-                    ignores_audio=not unchecked and comparison.ignores_audio(),
-                    quarantined=str(state.quarantine),
-                    rollbacks=len(state.ledger.rollbacks),
-                    lost=state.make_up.lost,
-                    owed=state.make_up.owed,
-                    base_lr=state.ledger.base_lr,
-                    asked_lr=state.ledger.asked_lr,
-                    checkpoint=checkpoint,
+        # Looking at the weights makes a device wait. So there it is done only when the script may
+        # save them next, or in trouble. Otherwise the next step's loss shows them.
+        if self._on_cpu or is_flush or suspicion or run.params.may_save_after(progress.step):
+            return self._auditor.check_weights()
+        return None
+
+    def examine(self, is_final: bool) -> Audit:
+        """Compare the weights with the best, and if they are worse, find out why."""
+        run, state = self._run, self._run.state
+        alarms, suspicion = state.progress.alarms, state.suspicion
+        is_sudden = suspicion.sudden if suspicion else alarms.loss_has_jumped()
+        norm_grows = alarms.norm_has_grown() and not is_sudden
+        limit = damage.limit(is_final, norm_grows)
+        best_lr = state.best_snapshot.lr if state.best_snapshot else state.lr
+
+        thorough = is_final or alarms.raised or suspicion is not None
+        comparison = self._auditor.compare(thorough=thorough)
+        excess = damage.excess(comparison, state.lr, best_lr)
+        if (
+            excess > limit or (is_final and comparison.ignores_input)
+        ) and not self._auditor.best_is_lost:
+            # In its warm-up, icefall's reworked Conformer is another network in eval mode.
+            in_training = self._auditor.compare(thorough=False, training=True)
+            if in_training.is_measured and damage.excess(in_training, state.lr, best_lr) <= limit:
+                comparison, excess = in_training, damage.excess(in_training, state.lr, best_lr)
+        if excess <= limit:
+            return Audit(comparison, excess, Finding.SOUND, norm_grows)
+        if not thorough:
+            comparison = self._auditor.compare(thorough=True)
+        finding = damage.why_worse(comparison, run.config.reject_harmful_data)
+        return Audit(comparison, excess, finding, norm_grows)
+
+    def damage_found(self, audit: Audit, can_wait: bool) -> Failure | None:
+        """Charge the damage to the budget. Returns the failure once that is spent."""
+        run, state, comparison = self._run, self._run.state, audit.comparison
+        is_first = not (state.suspicion and state.suspicion.spent)
+        suspicion = self._suspect(comparison)
+        if audit.finding is Finding.DAMAGE_BY_DATA and suspicion.screening_limit is None:
+            suspicion.screening_limit = comparison.screening_limit()
+        state.was_suspect = True
+        before = suspicion.spent
+        suspicion.spent += damage.cost(audit.excess, audit.norm_grows)
+        if suspicion.spent >= 1 or not can_wait:
+            return damage.failure(suspicion, comparison, audit.excess, audit.norm_grows)
+
+        is_halfway = before < 0.5 <= suspicion.spent
+        if (is_first or is_halfway) and (best := state.best_snapshot):
+            event = events.Drifting if is_halfway else events.Suspected
+            run.emit(
+                event(
+                    state.progress.step,
+                    cut_ids=suspicion.first_cuts,
+                    ratio=comparison.ratio,
+                    best_step=best.step,
+                    snapshot=str(self._snapshots.path(best)),
                 )
             )
         return None
 
-    def compare_snapshots(self) -> Comparison:
-        self._snapshots.release()  # a rollback needs that memory
-        return self._compare(self._run.state.snapshots)
-
-    def failing_devices(self) -> str:
-        """The ranks on which verified weights fail on a batch that has passed before."""
+    def take_snapshot(self, audit: Audit | None, is_best: bool, is_final: bool = False) -> None:
+        """Save the present point. ``audit`` is the one that it has just passed, if any."""
         state = self._run.state
-        best = [s for s in state.snapshots if s.updates == state.best]
-        return self._auditor.failing_devices(best, self.loss_fn)
-
-    def take_snapshot(self) -> Failure | None:
-        if failure := self.check_weights(optimizer_too=True):
-            return failure
-        self._snapshot_gone = False
-        self._snapshots.take()
-        return None
+        if is_best:
+            present = audit.comparison.present if audit else Losses()
+            state.best, state.best_losses = state.progress.updates, replace(present, latest=())
+        state.snapshot_is_due = False
+        excess = 1.0 if is_best else audit.excess if audit else math.inf
+        self._snapshots.take(excess, is_final)
+        if self._run.ranks.rank == 0:
+            self._reference.remove_unused()
 
     def _audit(self) -> Failure | None:
         run, state = self._run, self._run.state
-        failure = self.check_weights(optimizer_too=True)
-        elapsed, before = state.progress.updates - state.last_audit, state.suspicion
-        snapshots = retention.snapshots_to_audit(state, newest_too=state.progress.health.alarm)
-        comparison = self._compare(snapshots)
-        if failure:
-            return failure
-        failure, growing = damage.judge(comparison, state, elapsed)
-        if failure:
-            return failure
-        step, ratio = state.progress.step, comparison.ratio(comparison.present)
-        if not state.suspicion:
-            if before:
-                run.emit(events.Cleared(step, ratio=ratio))
-            self._change_precision_if_due(growing)
-            return self._snapshot_if_due(overdue=bool(before))
-        assert comparison.best is not None
-        found = (step, ratio, comparison.best.step, str(self._snapshots.path(comparison.best)))
-        if not before:
-            run.emit(events.Suspected(*found))
-        elif before.spent < LIMITS.warn_at <= state.suspicion.spent:
-            run.emit(events.Drifting(*found))
+        alarms, updates = state.progress.alarms, state.progress.updates
+        audit = self.examine(is_final=False)
+        comparison, finding = audit.comparison, audit.finding
+        alarms.raised, state.last_audit = False, updates
+        if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
+            alarms.lowest_norm = alarms.norm.mean
+
+        never_learnt = comparison.ignores_input and not comparison.best_has_learnt
+        if never_learnt and state.was_suspect and updates >= damage.MIN_UPDATES_FOR_INPUT_TEST:
+            # A run that has been unsteady, and has nothing to show, loses nothing by a new start.
+            return Failure(Cause.DEAF, from_the_start=True)
+        if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
+            return self.damage_found(audit, can_wait=True)
+
+        is_best = comparison.ratio <= 1 or self._auditor.best_is_lost
+        if finding is Finding.BAD_REFERENCE:
+            state.reference.members = state.reference.candidates = ()
+            is_best = state.snapshot_is_due = True
+        elif comparison.unfamiliar_ranks():
+            if updates - self._suspect(comparison).since < damage.SETTLING:
+                return None  # it may yet do harm, so no snapshot is taken on it
+            is_best = True
+        if finding is Finding.MILD_FORGETTING and is_best:
+            state.forgotten *= comparison.ratio
+
+        if state.suspicion and state.suspicion.spent:
+            run.emit(events.Cleared(state.progress.step, ratio=comparison.ratio))
+        state.snapshot_is_due |= state.suspicion is not None
+        state.suspicion = None
+        self._reference.admit_candidates()
+        self._change_precision_if_due(audit.norm_grows)
+        # icefall averages the weights after this step, and a snapshot of it would miss that.
+        if state.snapshot_is_due and not run.params.averages_after(state.progress.step):
+            self.take_snapshot(audit, is_best)
         return None
 
-    def _compare(self, snapshots: tuple[Snapshot, ...], final: bool = False) -> Comparison:
-        state = self._run.state
-        if final:
-            self._snapshots.release()
-        frames, present, measured = self._auditor.audit(snapshots, self.loss_fn, final)
-        comparison = Comparison(frames, present, measured, state.progress.health)
-        retention.after_audit(state, snapshots, measured, comparison.best)
-        return comparison
+    def _suspect(self, comparison: Comparison) -> Suspicion:
+        """Begin a suspicion if there is none, and note the first cuts of any unfamiliar data."""
+        state, progress = self._run.state, self._run.state.progress
+        if state.suspicion is None:
+            state.suspicion = Suspicion(progress.updates, sudden=progress.alarms.loss_has_jumped())
+        if comparison.unfamiliar_ranks():
+            if not state.suspicion.first_cuts:
+                state.suspicion.first_cuts = self._auditor.unfamiliar_cuts(comparison)
+            state.screening.extend(progress.updates)  # this acts only if data has done harm before
+        return state.suspicion
 
-    def _change_precision_if_due(self, growing: bool) -> None:
+    def _change_precision_if_due(self, norm_grows: bool) -> None:
         """More range would only hide a runaway, so it is given while the gradient norm is flat."""
         run, state = self._run, self._run.state
         if not state.overflows.recur():
             return
         overflows, state.overflows = state.overflows, Overflows()
-        precision = None if growing else overflows.remedy(state.precision)
+        precision = None if norm_grows else overflows.remedy(state.precision)
         if precision is None:
             return
         added = () if overflows.bf16_would_do else overflows.blocks
@@ -187,8 +200,3 @@ class Monitor:
             diagnosis = Diagnosis(event.kind, FailureKind.RANGE, CAUSES[Cause.PRECISION])
             event = replace(event, explanation=self._records.keep(diagnosis))
         run.emit(event)
-
-    def _snapshot_if_due(self, overdue: bool = False) -> Failure | None:
-        state, first_gap = self._run.state, self._run.config.snapshot_every
-        due = overdue or self._snapshot_gone or retention.is_due(state.progress.updates, first_gap)
-        return self.take_snapshot() if due and not state.suspicion else None

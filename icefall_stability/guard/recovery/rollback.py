@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,19 +14,21 @@ from ...files import retry_io
 from ..compute.schedule import Schedule
 from ..reporting import advice
 from ..reporting.records import Diagnosis, FailureRecords
-from ..rules import rate
-from ..rules.blame import FailureCounts
-from ..rules.evidence import Failure, Rejection
+from ..rules import damage, rate
+from ..rules.blame import FAILURE_WINDOW, FailureCounts
+from ..rules.evidence import Failure, Obstacle, Rejection
 from ..rules.rate import Plan
-from ..rules.thresholds import LIMITS
 from ..run import Run
 from ..state import State
 from . import exp_dir, ledger_file
+from .audit import Auditor
 from .monitor import Monitor
 from .restore import Restorer
 from .snapshots import Snapshots
 
-_NOT_THE_MODEL = (Cause.CUTS, Cause.IDLE, Cause.NO_BATCH, Cause.DEVICE, Cause.REJECTED)
+MAX_OUTAGE = 200
+"""Steps to wait for a failing device: some minutes on a GPU. A younger run waits less."""
+
 _MODEL_MAY_BE_AT_FAULT = (
     CutFault.NON_FINITE_LOSS,
     CutFault.NON_FINITE_GRADIENT,
@@ -44,6 +47,7 @@ class Recovery:
         schedule: Schedule,
         restorer: Restorer,
         snapshots: Snapshots,
+        auditor: Auditor,
         monitor: Monitor,
         records: FailureRecords,
     ) -> None:
@@ -51,6 +55,7 @@ class Recovery:
         self._schedule = schedule
         self._restorer = restorer
         self._snapshots = snapshots
+        self._auditor = auditor
         self._monitor = monitor
         self._records = records
 
@@ -69,29 +74,25 @@ class Recovery:
         Raises:
           TrainingAborted: There is no remedy.
         """
-        run, state = self._run, self._run.state
-        if failure.cause is Cause.NON_FINITE and (where := self._monitor.failing_devices()):
+        run = self._run
+        if failure.cause is Cause.NON_FINITE and (where := self._auditor.failing_devices()):
             if self._wait_for_device(where):
                 return Rejection.DEVICE
-            failure = Failure(Cause.DEVICE, where)
-        if failure.in_place and self._cut_rate(failure):
+            failure = Failure(Cause.DEVICE, where, stops=True)
+        is_curable = failure.cause is Cause.GROWTH and failure.excess < damage.CURABLE_IN_PLACE
+        if is_curable and not is_end and self._cut_rate(failure):
             return None
-        while True:
-            plan = Plan()
-            if failure.cause not in _NOT_THE_MODEL and not failure.stops:
-                comparison = self._monitor.compare_snapshots()
-                plan = rate.choose(
-                    failure, comparison, state, run.config, self._schedule.is_scaled_adam, has_data
-                )
-            if run.config.watch_only:
-                self._only_report(failure, plan, is_end)
-                return None
-            if plan.target is None or plan.obstacle:
-                raise self._stop(failure, plan)
-            if self._roll_back(failure, plan):
-                return Rejection.DIVERGENCE
-            # The snapshot is lost, so choose again without it.
-            state.snapshots = tuple(s for s in state.snapshots if s != plan.target)
+
+        plan, content = (Plan(), None) if failure.stops else self._plan(failure)
+        if not (has_data or failure.stops or plan.obstacle is Obstacle.NO_SNAPSHOT):
+            plan = plan._replace(obstacle=Obstacle.NO_DATA_LEFT)
+        if run.config.watch_only:
+            self._only_report(failure, plan, is_end)
+            return None
+        if content is None or plan.obstacle:
+            raise self._stop(failure, plan, content)
+        self._roll_back(failure, plan, content)
+        return Rejection.DIVERGENCE
 
     def give_back_steps(self, steps: int) -> None:
         """Steps that were skipped for a failing device do not count, and are made up."""
@@ -103,59 +104,91 @@ class Recovery:
 
     def _wait_for_device(self, where: str) -> bool:
         """Returns False once the wait is over."""
-        progress, counts = self._run.state.progress, self._run.state.counts
-        budget = min(max(progress.updates, LIMITS.least_outage), LIMITS.most_outage)
-        if counts.outage >= budget:
+        step, counts = self._run.state.progress.step, self._run.state.counts
+        patience = min(max(self._run.state.progress.updates, 2 * FAILURE_WINDOW), MAX_OUTAGE)
+        if counts.outage >= patience:
             return False
         if not counts.outage:
             counts.outage = sum(counts.failures)
-            self._run.emit(events.DeviceFailing(progress.step, where=where, patience=budget))
+            self._run.emit(events.DeviceFailing(step, where=where, patience=patience))
         return True
 
     def _cut_rate(self, failure: Failure) -> bool:
         """Cure a runaway where it stands. Returns False if the rate is at its floor."""
-        run, state = self._run, self._run.state
-        old = state.ledger.base_lr
-        new = rate.lowered(state, run.config, self._schedule.is_scaled_adam, growth=True)
+        run, state, alarms = self._run, self._run.state, self._run.state.progress.alarms
+        old, new = state.ledger.base_lr, rate.lowered(state.ledger, run.config, twice=True)
         if new >= old:
             return False
-        health = state.progress.health
         event = events.RateCut(
             state.progress.step,
             base_lr_before=old,
             base_lr=new,
-            ratio=failure.ratio,
-            growth=health.norm / health.lowest_norm,
+            ratio=failure.excess,
+            growth=alarms.norm.mean / alarms.lowest_norm,
         )
-        state.suspicion = None
+        state.suspicion, alarms.lowest_norm = None, alarms.norm.mean
         if run.config.watch_only:
             run.go_silent()
         else:
-            state.progress.health = health.audited(sound=False, at_best=True)
             state.ledger.base_lr = new
+            state.ledger.cuts_in_place += 1
             self._schedule.enforce(new, in_optimizer=old, in_scheduler=old)
             diagnosis = Diagnosis(event.kind, FailureKind.RUNAWAY, CAUSES[Cause.GROWTH])
             event = replace(event, explanation=self._records.keep(diagnosis))
+            ledger_file.write(run)
         run.emit(event)
         return True
 
-    def _roll_back(self, failure: Failure, plan: Plan) -> bool:
-        """Returns False if the snapshot is lost."""
+    def _plan(self, failure: Failure) -> tuple[Plan, dict[str, Any] | None]:
+        """What to do, and the content of the snapshot for it. Lost snapshots are passed over."""
+        run, state = self._run, self._run.state
+        candidates, has_stand_ins = list(state.snapshots), False
+        while True:
+            plan = rate.plan_rollback(
+                failure,
+                began_at=state.suspicion.since if state.suspicion else state.progress.updates,
+                lasted=state.since_rollback,
+                step=state.progress.step,
+                snapshots=candidates,
+                ledger=state.ledger,
+                config=run.config,
+            )
+            content = self._snapshots.fetch(plan.target) if plan.target else None
+            if content is not None or (has_stand_ins and plan.target is None):
+                state.snapshots = tuple(s for s in candidates if not s.file or s == plan.target)
+                return plan, content
+            candidates = [s for s in candidates if s != plan.target]
+            if not has_stand_ins:
+                has_stand_ins = True
+                known = {s.updates: s for s in run.ranks.on_rank_zero(self._snapshots.stand_ins)}
+                known.update({s.updates: s for s in candidates})
+                candidates = [known[updates] for updates in sorted(known)]
+
+    def _roll_back(self, failure: Failure, plan: Plan, content: Mapping[str, Any]) -> None:
         run, state = self._run, self._run.state
         assert plan.target and plan.record
+        step, old_lr, suspicion = state.progress.step, state.ledger.base_lr, state.suspicion
         explanation = self._records.keep(_diagnosis(events.RolledBack.kind, failure, plan))
-        content = self._snapshots.fetch(plan.target)
-        if content is None:
-            return False
+        try:
+            set_aside, epochs = self._set_aside_since(content)
+        except OSError:  # a restart could take the abandoned checkpoints for good ones
+            raise self._stop(
+                failure, plan._replace(obstacle=Obstacle.CANNOT_WRITE), content
+            ) from None
         if run.ranks.rank == 0:
             self._snapshots.spare_best(plan.target)
-        step, old_lr = state.progress.step, state.ledger.base_lr
-        set_aside, epochs = self._restore(content, plan.base_lr)
+        self._restore(content, plan.base_lr)
 
         state.ledger.rollbacks += (plan.record,)
         state.make_up.lose(step - state.progress.step, epochs if run.config.make_up else ())
-        state.warm_up = rate.warm_up(plan.record) if plan.base_lr < old_lr else 0
-        state.was_suspect = state.was_suspect and plan.base_lr >= old_lr
+        state.warm_up = rate.WARM_UP if plan.rate_is_cause else 0
+        state.was_suspect = state.was_suspect and not plan.rate_is_cause
+        if failure.cause is Cause.WEIGHTS:
+            state.calm_since = plan.record.failed_at
+        if failure.cause is Cause.HARMFUL_DATA and suspicion:
+            state.screening.limit = suspicion.screening_limit
+            state.screening.extend(state.progress.updates)
+            run.emit(events.HarmfulData(step, cut_ids=suspicion.first_cuts))
         run.emit(
             events.RolledBack(
                 step,
@@ -170,51 +203,48 @@ class Recovery:
             )
         )
         self._pardon(step, since=state.progress.step, reasons=_MODEL_MAY_BE_AT_FAULT)
-        return True
 
-    def _restore(
-        self, content: Mapping[str, Any], base_lr: float
+    def _set_aside_since(
+        self, content: Mapping[str, Any]
     ) -> tuple[list[str], list[tuple[int, int]]]:
-        """Put the run back to a snapshot, and set aside the checkpoints that it has saved since.
+        """The names of the checkpoints after a snapshot, and the (epoch, step) of the epochs'."""
+        run, label = self._run, f"step-{self._run.state.progress.step}"
+        return run.ranks.on_rank_zero(
+            lambda: retry_io(lambda: exp_dir.set_aside(run.exp_dir, content, label))
+        )
 
-        Returns:
-          Their names, and the (epoch, step) of each ``epoch-N.pt`` among them.
-        """
-        run, state, label = self._run, self._run.state, f"step-{self._run.state.progress.step}"
+    def _restore(self, content: Mapping[str, Any], base_lr: float) -> None:
+        """Put the script's objects, and the guard's state, back to a snapshot."""
+        run, state = self._run, self._run.state
         content = self._restorer.spread(content)
         then = State.from_dict(content["stability"])
         now_lr = state.ledger.base_lr
         with self._schedule.going_back(now=now_lr, then=then.ledger.base_lr, new=base_lr):
             self._restorer.load(content)
         run.params.rewind(then.progress.step, content)
-
-        has_fallen, updates = state.progress.health.has_fallen, then.progress.updates
-        state.progress = then.progress
-        state.progress.surge = ()
-        state.progress.health = then.progress.health._replace(has_fallen=has_fallen)
+        state.rewind_to(then)
         state.ledger.base_lr = base_lr
         state.rates = self._schedule.rates(base_lr)
-        state.snapshots = tuple(s for s in state.snapshots if s.updates <= updates)
-        state.best, state.last_audit = min(state.best, updates), updates
-        state.suspicion, state.counts, state.since_rollback = None, FailureCounts(), 0
-        return run.ranks.on_rank_zero(
-            lambda: retry_io(lambda: exp_dir.set_aside(run.exp_dir, content, label))
-        )
 
-    def _stop(self, failure: Failure, plan: Plan) -> TrainingAborted:
+    def _stop(
+        self, failure: Failure, plan: Plan, content: Mapping[str, Any] | None
+    ) -> TrainingAborted:
         """Leave the model at its last good point, save that, and return the error to raise."""
         run, state = self._run, self._run.state
-        step, target, model_failed = state.progress.step, plan.target, plan.record is not None
-        if not model_failed and failure.cause is not Cause.REJECTED:  # it can go on from here
-            if not state.snapshots or state.snapshots[-1].updates < state.progress.updates:
-                self._monitor.take_snapshot()
-            target = state.snapshots[-1]
+        step, target, model_failed = state.progress.step, plan.target, not failure.stops
         explanation = self._records.keep(_diagnosis(events.Aborted.kind, failure, plan))
+        if content is not None:
+            with contextlib.suppress(OSError):
+                self._set_aside_since(content)
+            self._restore(content, state.ledger.base_lr)
+        elif failure.stops and failure.cause is not Cause.REJECTED:  # it can go on from here
+            if not state.snapshots or state.snapshots[-1].updates < state.progress.updates:
+                self._monitor.take_snapshot(audit=None, is_best=not state.snapshots)
+            target = state.snapshots[-1]
+            content = self._snapshots.fetch(target)
 
         checkpoint, flags = None, {}
-        if target and (content := self._snapshots.fetch(target)) is not None:
-            if model_failed:
-                self._restore(content, state.ledger.base_lr)
+        if target and content is not None:
             path = self._snapshots.path(target)
             checkpoint, start_batch = run.ranks.on_rank_zero(
                 lambda: exp_dir.export(run.exp_dir, content, path)
@@ -236,10 +266,9 @@ class Recovery:
         if model_failed:
             self._pardon(step, since=state.progress.step, reasons=_MODEL_MAY_BE_AT_FAULT)
         else:  # once the storage is mended, these cuts are fine
-            self._pardon(step, since=step - LIMITS.storage_pardon, reasons=[CutFault.UNREADABLE])
+            self._pardon(step, since=state.epoch_began_at - 1, reasons=[CutFault.UNREADABLE])
         run.emit(event)
-        if run.ranks.rank == 0:
-            ledger_file.write(run.folder, state.ledger)
+        ledger_file.write(run)
         return TrainingAborted(event.report, checkpoint)
 
     def _only_report(self, failure: Failure, plan: Plan, is_end: bool) -> None:
@@ -258,7 +287,7 @@ class Recovery:
         message = f"{CAUSES[failure.cause]}{where}. {remedy}"
         event = events.WouldAtTheEnd if is_end else events.Would
         run.emit(event(state.progress.step, cut_ids=(), would=kind, message=message))
-        state.counts, state.suspicion, state.progress.surge = FailureCounts(), None, ()
+        state.counts, state.suspicion = FailureCounts(), None
         run.go_silent()
 
     def _pardon(self, step: int, since: int, reasons: Collection[CutFault]) -> None:
@@ -271,7 +300,7 @@ class Recovery:
 def _diagnosis(event: str, failure: Failure, plan: Plan) -> Diagnosis:
     """The kind of a failure is the evidence that has picked its remedy."""
     cause = CAUSES[failure.cause]
-    if plan.record is None:
+    if failure.stops or failure.cause is Cause.HARMFUL_DATA:
         return Diagnosis(event, FailureKind.OTHER, cause)
     if plan.rate_is_cause:
         return Diagnosis(event, FailureKind.RUNAWAY, cause, failure.where)

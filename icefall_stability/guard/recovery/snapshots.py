@@ -7,7 +7,7 @@ import io
 import logging
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ from ...err import InputError
 from ...files import retry_io
 from ..rules import retention
 from ..rules.retention import Snapshot
-from ..rules.thresholds import LIMITS
 from ..run import Run
 from ..state import State
 from .restore import Restorer
@@ -63,15 +62,26 @@ class Snapshots:
         run = self._run
         if snapshot.file:
             return run.exp_dir / snapshot.file
-        return run.folder / "snapshots" / f"{run.state.ledger.run[:8]}-{snapshot.updates}.pt"
+        return run.folder / "snapshots" / f"{run.short_id}-{snapshot.updates}.pt"
 
-    def take(self) -> None:
-        """Save the present point, and thin out the older snapshots. All ranks must call."""
+    def take(self, excess: float, is_final: bool) -> None:
+        """Save the present point, and thin out the older snapshots. All ranks must call.
+
+        Args:
+          excess: What its audit has found.
+          is_final: It replaces all others, and is on the disk when this returns, if it can be.
+        """
         run, state, before = self._run, self._run.state, self._run.state.snapshots
-        pinned = retention.add_snapshot(state, run.config.max_snapshots)
-        state.snapshots, error = run.ranks.on_rank_zero(lambda: self._save(pinned, before))
+        new = Snapshot(state.progress.updates, state.progress.step, state.lr, excess)
+        older = [s for s in before if s.updates < new.updates and not is_final]
+        state.snapshots = retention.thinned([*older, new], state.best, run.config.max_snapshots)
+        state.snapshots, error = run.ranks.on_rank_zero(lambda: self._save(before, is_final))
         if error:
             run.emit(events.SnapshotFailed(state.progress.step, error=error))
+
+    def is_on_disk(self, snapshot: Snapshot) -> bool:
+        self.wait()
+        return self.path(snapshot) not in self._in_memory and self.path(snapshot).is_file()
 
     def fetch(self, snapshot: Snapshot) -> dict[str, Any] | None:
         """All ranks must call. Rank 0 gets the content and the others {}, or all None if lost."""
@@ -96,11 +106,11 @@ class Snapshots:
         return not (path == self._writing or path in self._in_memory or os.path.isfile(path))
 
     def _save(
-        self, pinned: Collection[Snapshot], before: Sequence[Snapshot]
+        self, before: Sequence[Snapshot], is_final: bool
     ) -> tuple[tuple[Snapshot, ...], str | None]:
         """Write the state's newest snapshot, and remove those that it no longer lists.
 
-        On a full disk the files stay as they are, and the pinned snapshots are held in memory.
+        On a full disk the files stay as they are, and the best and the newest are held in memory.
         The step then waits for each further try, until one succeeds.
 
         Returns:
@@ -113,23 +123,23 @@ class Snapshots:
         content = self._restorer.collect(state)
         new = self._newest = state.snapshots[-1]
         older = (s for s in before if s.updates < new.updates)
-        kept = (s for s in older if s in pinned or self.path(s) not in self._in_memory)
+        kept = (s for s in older if s.updates == state.best or self.path(s) not in self._in_memory)
         on_failure = (*kept, new)
         with contextlib.suppress(OSError):
             times = {p.name: p.lstat().st_mtime_ns for p in self._run.exp_dir.glob("*.pt")}
             content["files_then"] = times
         self._writing = self.path(new)
-        paths = [list(map(self.path, snapshots)) for snapshots in (state.snapshots, on_failure)]
+        paths, paths_on_failure = [*map(self.path, state.snapshots)], [*map(self.path, on_failure)]
         try:
-            staged = None if self._error else self._staging.copy(content)
+            staged = None if self._error or is_final else self._staging.copy(content)
         except (MemoryError, OSError):  # the host has no room for a copy
             staged = None
         if staged is not None and self._staging.bytes >= _BACKGROUND_BYTES:
-            job = (staged, *paths)
+            job = (staged, paths, paths_on_failure)
             threading.Thread(target=self._write_behind, args=job, name=_WRITER).start()
             return state.snapshots, None
         self._staging.release()
-        self._write(staged or content, *paths)
+        self._write(staged or content, paths, paths_on_failure, sync=is_final)
         return on_failure if self._error else state.snapshots, self._error
 
     def wait(self) -> None:
@@ -182,7 +192,7 @@ class Snapshots:
         return weights
 
     def stand_ins(self) -> list[Snapshot]:
-        """This run's latest checkpoints, which serve where snapshots are lost."""
+        """This run's checkpoints, which serve where snapshots are lost."""
         state, found, files = self._run.state, {}, []
         with contextlib.suppress(OSError):
             files = retry_io(lambda: newest_first(self._run.exp_dir))
@@ -190,23 +200,24 @@ class Snapshots:
             with contextlib.suppress(InputError):
                 then = State.from_dict(read_metadata(path).get("stability", {}))
                 step, updates = then.progress.step, then.progress.updates
-                if then.ledger.run == state.ledger.run and step <= state.progress.step:
+                is_ours = then.ledger.run == state.ledger.run and step <= state.progress.step
+                if is_ours and not then.suspicion:
                     found[updates] = Snapshot(updates, step, then.lr, file=path.name)
-        return [found[updates] for updates in sorted(found)][-LIMITS.stand_ins :]
+        return [found[updates] for updates in sorted(found)]
 
     def _write_behind(
         self, content: dict[str, Any], held: Sequence[Path], on_failure: Sequence[Path]
     ) -> None:
-        self._write(content, held, on_failure)
+        self._write(content, held, on_failure, sync=False)
         self._failed_unseen = self._error is not None  # the next step tries again, and reports it
 
     def _write(
-        self, content: dict[str, Any], held: Sequence[Path], on_failure: Sequence[Path]
+        self, content: dict[str, Any], held: Sequence[Path], on_failure: Sequence[Path], sync: bool
     ) -> None:
         """Write the last of ``held``, and remove the run's other snapshots that are not in it."""
         path = held[-1]
         try:
-            write(content, path, sync=False)
+            write(content, path, sync=sync)
             self._in_memory.pop(path, None)
             self._error = None
         except OSError as problem:

@@ -131,7 +131,7 @@ class Start:
         snapshot_gone = run.ranks.on_rank_zero(self._snapshots.newest_is_gone)
         run.emit(events.Running(state.progress.step))
         if snapshot_gone:
-            self._monitor.take_snapshot()
+            self._monitor.take_snapshot(audit=None, is_best=not state.best_losses.reference)
         self.began_at = state.progress.step
 
     def read_quarantine(self) -> None:
@@ -146,8 +146,8 @@ class Start:
         """This waits for the step after a rollback, so that a loop which saves a checkpoint right
         after one replays exactly if it is killed before that."""
         ledger = self._run.state.ledger
-        if len(ledger.rollbacks) > self._rollbacks_on_disk and self._run.ranks.rank == 0:
-            ledger_file.write(self._run.folder, ledger)
+        if len(ledger.rollbacks) > self._rollbacks_on_disk:
+            ledger_file.write(self._run)
         self._rollbacks_on_disk = len(ledger.rollbacks)
 
     def _go_on_from(self, paths: Sequence[Path]) -> None:
@@ -178,8 +178,8 @@ class Start:
         run, asked, saved_lr = self._run, self._asked_lr, saved.ledger.base_lr
         on_disk = run.ranks.on_rank_zero(lambda: ledger_file.read(run.folder))
         ledger = saved.ledger
-        if on_disk and on_disk.run == ledger.run and len(on_disk.rollbacks) > len(ledger.rollbacks):
-            ledger = saved.ledger = on_disk  # it rolled back after this checkpoint was saved
+        if on_disk and on_disk.run == ledger.run and on_disk.changes > ledger.changes:
+            ledger = saved.ledger = on_disk  # the guard acted after this checkpoint was saved
 
         read_off_optimizer = math.isclose(asked, saved_lr) and not run.params.lr_key
         is_new = not (math.isclose(asked, ledger.base_lr) or read_off_optimizer)

@@ -77,7 +77,7 @@ class ActivationHistory:
     def is_due(self, state: State) -> bool:
         """Asked once in each step."""
         self._steps += 1
-        in_trouble = state.suspicion or state.progress.health.is_growing()
+        in_trouble = state.suspicion or state.progress.alarms.norm_has_grown()
         gap = _SAMPLE_IN_TROUBLE if in_trouble else _SAMPLE_EVERY
         just_failed = any(state.counts.failures[-1:]) and not state.counts.outage
         just_overflowed = state.progress.step in state.overflows.steps

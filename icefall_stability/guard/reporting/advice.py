@@ -13,8 +13,7 @@ from ..data.quarantine import FILENAME
 from ..params import IcefallParams
 from ..rules.evidence import Failure, Obstacle
 from ..rules.ledger import Rollback
-from ..rules.rate import Plan
-from ..rules.thresholds import LIMITS
+from ..rules.rate import QUICK, WARM_UP, Plan
 from ..state import State
 
 _CHECK_DATA = "`icefall-stability check-data --read-data` on the training manifest"
@@ -31,6 +30,31 @@ _ON_NO_BATCH = (
     "Check that the manifest has cuts, that the filters keep some, and that drop_last does not "
     "drop them all. A generator can be iterated only once."
 )
+_ON_HOST = (
+    "The learning rate is not the cause, since no finite update makes a weight non-finite. Go on on"
+    " another host, and look for code that writes to the weights."
+)
+_ON_START = (
+    "Check that the features, tokens and model flags match the checkpoint that you start from, and"
+    f" run {_CHECK_DATA}."
+)
+_ON_HARMFUL_DATA = (
+    "The data is the cause, not the learning rate. Check the transcripts, the tokens and the"
+    " features of the cuts that the harmful_data incident names. If the run is meant to move to"
+    " that data, give --guard-reject-harmful-data 0."
+)
+_ON_UNCHECKED = (
+    "Either the snapshots are lost, or the loss function does not run on earlier batches, or this"
+    " process has had no step. Decode the checkpoint below before you trust it."
+)
+_ADVICE = {
+    Cause.NO_BATCH: _ON_NO_BATCH,
+    Cause.DEAF: _ON_DEAF,
+    Cause.HARMFUL_DATA: _ON_HARMFUL_DATA,
+    Cause.UNCHECKED: _ON_UNCHECKED,
+    Cause.UNSAVED: "Free some disk space, or make the exp dir writable.",
+}
+"""For a run that stops as it is."""
 _OBSTACLES = {
     None: "",
     Obstacle.NO_EARLIER_WEIGHTS: "There are no earlier weights to return to.",
@@ -39,6 +63,7 @@ _OBSTACLES = {
     Obstacle.NO_SNAPSHOT: "There is no snapshot to return to.",
     Obstacle.TOO_FAR: "The last good point is over {config.max_rollback_steps} steps back.",
     Obstacle.NO_DATA_LEFT: "The final weights are not sound.",
+    Obstacle.CANNOT_WRITE: "The exp dir cannot be written, so a rollback is not safe.",
 }
 
 
@@ -68,10 +93,8 @@ def aborted(
         advice, module = [f"It fails on {module}.", *_ON_DEVICE], None
     elif cause is Cause.REJECTED:
         advice, module = [str(module)], None
-    elif cause is Cause.NO_BATCH:
-        advice = [_ON_NO_BATCH]
-    elif record is None and cause is Cause.DEAF:
-        advice = [_ON_DEAF]
+    elif record is None and cause in _ADVICE:
+        advice = [_ADVICE[cause]]
     elif record is None:
         advice = _on_data(cause, state, config, folder / FILENAME)
     else:
@@ -140,11 +163,15 @@ def _on_data(cause: Cause, state: State, config: GuardConfig, quarantine_file: P
 def _on_rate(tries: Sequence[Rollback], rate_is_cause: bool) -> list[str]:
     lasted = ", ".join(f"{t.base_lr:g} ({t.lasted} updates)" for t in tries)
     lines = [f"base_lr tried, and how long each lasted: {lasted}."]
-    if _rate_is_innocent(tries):
+    if tries[-1].cause == Cause.WEIGHTS and tries[-1].lasted:
+        lines.append(_ON_HOST)
+    elif tries[-1].cause == Cause.HARMFUL_DATA:
+        lines.append(_ON_HARMFUL_DATA)
+    elif not tries[-1].lasted:
+        lines.append(f"The learning rate is not the cause: it fails before any update. {_ON_START}")
+    elif _rate_is_innocent(tries):
         lines.append(
-            "The learning rate is not the cause: it fails as soon at any rate. Check that the "
-            "features, tokens and model flags match the checkpoint that you start from, and run "
-            f"{_CHECK_DATA}."
+            f"The learning rate is not the cause: it fails as soon at any rate. {_ON_START}"
         )
     elif rate_is_cause:
         lines.append("Try a lower rate, a longer warm-up, or larger batches (accumulate).")
@@ -158,5 +185,5 @@ def _on_rate(tries: Sequence[Rollback], rate_is_cause: bool) -> list[str]:
 def _rate_is_innocent(tries: Sequence[Rollback]) -> bool:
     """Whether lower rates failed about as soon as the first, and all of them soon."""
     lasted = [t.lasted for t in tries]
-    soon = max(lasted) <= min(LIMITS.quick, 2 * lasted[0] + LIMITS.least_warm_up)
-    return lasted[-1] == 0 or (len({t.base_lr for t in tries}) > 2 and soon)
+    soon = max(lasted) <= min(QUICK, 2 * lasted[0] + WARM_UP)
+    return len({t.base_lr for t in tries}) > 2 and soon

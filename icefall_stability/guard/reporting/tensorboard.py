@@ -36,8 +36,8 @@ class TensorBoard:
         if is_notable or isinstance(event, Heartbeat):
             curves = {
                 "base_lr": state.ledger.base_lr,
-                "grad_norm_per_frame": state.progress.health.norm,
-                "loss_per_frame": state.progress.health.loss,
+                "grad_norm_per_frame": state.progress.alarms.norm.mean,
+                "loss_per_frame": state.progress.alarms.loss.mean,
                 "quarantined": len(state.quarantine.entries),
                 "rollbacks": len(state.ledger.rollbacks),
                 "steps_owed": state.make_up.owed,

@@ -54,6 +54,8 @@ class Context(NamedTuple):
     """Some step of this run has worked."""
     can_go_back: bool = True
     """The weights have been updated since the start or the last rollback."""
+    may_idle: bool = False
+    """Whole stretches of harmful data are kept out, under a cap of their own."""
 
 
 class Verdict(NamedTuple):
@@ -65,6 +67,8 @@ class Verdict(NamedTuple):
     """The loss function itself is broken, and its error is passed on."""
     blames_cuts: bool = False
     """The failing cuts are to be quarantined."""
+    scale_by: float = 1.0
+    """An accepted gradient is multiplied by this."""
 
 
 class _Blame(NamedTuple):
@@ -91,14 +95,14 @@ def judge_batch(
         if any(report.weights_non_finite for report in found.reports):
             return Verdict(failure=Failure(Cause.WEIGHTS, found.module))
         blame = _blame(found, counts, context)
-    _count(found, counts, blame, context.is_spike)
+    _count(found, counts, blame, context)
     overflow = not math.isfinite(found.norm)
 
     if counts.errors_in_a_row and _is_a_bug(found, counts, context, config.patience):
         rank, report = next((n, r) for n, r in enumerate(found.reports) if r.raised)
         return Verdict(bug=f"The loss raised on every cut of rank {rank}: {report.error}")
     if found.reports and _too_many_bad_cuts(found, counts, blame, config.max_bad_share):
-        return Verdict(failure=Failure(Cause.CUTS), blames_cuts=blame.cuts_could_be)
+        return Verdict(failure=Failure(Cause.CUTS, stops=True), blames_cuts=blame.cuts_could_be)
     if (found.scale_after_overflow if overflow else found.scale) < COLLAPSED_BELOW:
         return Verdict(failure=Failure(Cause.SCALE))
     if blame.spoils_step:
@@ -110,7 +114,7 @@ def judge_batch(
             return Verdict(failure=Failure(cause, found.module))
         return Verdict(rejected=Rejection.PRECISION if out_of_range else Rejection.NON_FINITE)
     if counts.idle_in_a_row >= IDLE_STEPS:
-        return Verdict(failure=Failure(Cause.IDLE), blames_cuts=blame.cuts)
+        return Verdict(failure=Failure(Cause.IDLE, stops=True), blames_cuts=blame.cuts)
     if not found.cuts:
         rejected = Rejection.ERROR if counts.errors_in_a_row else Rejection.EMPTY
         return Verdict(rejected=rejected, blames_cuts=blame.cuts)
@@ -146,7 +150,7 @@ def _blame(found: Gradient, counts: FailureCounts, context: Context) -> _Blame:
     )
 
 
-def _count(found: Gradient, counts: FailureCounts, blame: _Blame, is_spike: bool) -> None:
+def _count(found: Gradient, counts: FailureCounts, blame: _Blame, context: Context) -> None:
     bad_data = failing = raised = unsearched = 0
     for report in found.reports:
         bad_data += len(report.bad_data) + report.still_bad
@@ -159,9 +163,10 @@ def _count(found: Gradient, counts: FailureCounts, blame: _Blame, is_spike: bool
     if blame.model or (found.cuts and math.isfinite(found.norm)):
         counts.failures = (*counts.failures[1 - FAILURE_WINDOW :], blame.model)
     counts.clean_steps += found.cuts > 0 and not lost
-    counts.spikes_in_a_row = counts.spikes_in_a_row + 1 if is_spike else 0
+    counts.spikes_in_a_row = counts.spikes_in_a_row + 1 if context.is_spike else 0
     counts.errors_in_a_row = counts.errors_in_a_row + 1 if raised else 0
-    counts.idle_in_a_row = 0 if found.cuts or counts.outage else counts.idle_in_a_row + 1
+    is_idle = not (found.cuts or counts.outage or context.may_idle)
+    counts.idle_in_a_row = counts.idle_in_a_row + 1 if is_idle else 0
     counts.bad_cuts = counts.bad_cuts * BAD_SHARE_DECAY + bad
     counts.seen_cuts = counts.seen_cuts * BAD_SHARE_DECAY + found.cuts + lost + unsearched
     counts.bad_steps = counts.bad_steps * BAD_SHARE_DECAY + (bad > 0)

@@ -1,101 +1,114 @@
-"""Read an audit's losses: which snapshot is the best, and how far others are from it."""
+"""Read an audit's losses: how do the present weights compare with the best snapshot's?
+
+Every ratio is a median over batches, so a few odd batches decide nothing.
+"""
 
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
 
-from .health import Health
-from .retention import Snapshot
-from .thresholds import LIMITS
+from .alarms import NEGLIGIBLE
+
+USES_INPUT = 0.05
+"""Other audio changes the loss by more than this share once a model has learnt anything at all.
+A dead DeepSpeech2 stays within 2%."""
+UNFAMILIAR = 2.0
+"""Data is unfamiliar if the best weights' loss on it is this many times that on the reference."""
+HARM = 0.08
+"""A rise of the loss on the reference under this share of the loss with other audio is mild."""
 
 
-class Losses(NamedTuple):
-    """Of one set of weights."""
+@dataclass(frozen=True)
+class Losses:
+    """One set of weights' loss per frame on each batch. It is infinite where the pass failed."""
 
-    values: Sequence[float]
-    """For each batch of each rank; infinite where it failed."""
-    hearing: tuple[float, float] | None = None
-    """If it was tested: one batch's loss, and its loss with other audio."""
-
-    @property
-    def deaf(self) -> bool:
-        return self.hearing is not None and self.hearing[0] == self.hearing[1]
+    reference: Mapping[str, float] = field(default_factory=dict)
+    """By the batch's key in the reference."""
+    with_other_audio: Mapping[str, float] = field(default_factory=dict)
+    """The same for some of these batches, with their audio swapped."""
+    latest: Sequence[Sequence[float]] = ()
+    """For each rank, on its latest batches, if they were measured."""
 
 
 class Comparison:
-    """Batches on which all weights fail say nothing, and are left out."""
+    """
+    >>> best = Losses({"1": 0.44, "2": 0.44}, with_other_audio={"1": 1.57})
+    >>> dead = Losses({"1": 0.52, "2": 0.52}, with_other_audio={"1": 0.52})
+    >>> round(Comparison(dead, best, highest_loss=0.6).ratio, 1)  # a low loss is not health
+    3.5
+    """
 
-    def __init__(
-        self,
-        frames: Sequence[float],
-        present: Losses,
-        snapshots: Mapping[Snapshot, Losses],
-        health: Health,
-    ) -> None:
-        self._health = health
-        self._frames = frames
+    def __init__(self, present: Losses, best: Losses, highest_loss: float) -> None:
         self.present = present
-        self.snapshots = snapshots
-        everyone = [present, *snapshots.values()]
-        self._batches = [
-            n for n in range(len(frames)) if any(math.isfinite(w.values[n]) for w in everyone)
-        ]
-        hearing = [self._mean(w.values) for w in everyone if not w.deaf]
-        self._deaf_above = LIMITS.deaf_loss_share * min(hearing, default=math.inf)
-        usable = [s for s, losses in snapshots.items() if math.isfinite(self._score(losses))]
-        self.best: Snapshot | None = min(
-            usable, key=lambda s: (self._score(snapshots[s]), -s.updates), default=None
+        self.best = best
+        # A batch on which the best weights fail says nothing.
+        keys = [k for k in present.reference if math.isfinite(best.reference.get(k, math.inf))]
+        self.is_measured = bool(keys)
+        self._own = _median(present.reference[key] for key in keys)
+        self._usual = _median(best.reference[key] for key in keys)
+        self._scale = max(
+            highest_loss, _median(filter(math.isfinite, best.with_other_audio.values()))
         )
-        self.deaf = self._is_deaf(present)
+        self._negligible = NEGLIGIBLE * self._scale
 
-    def ratio(self, losses: Losses) -> float:
-        """Their loss over the best's. One batch alone never makes the case against them."""
-        if self.best is None:
+        ratios = (self._ratio(present.reference[key], best.reference[key]) for key in keys)
+        self.ratio = _median(ratios, default=1.0)
+        """The present loss on the reference, divided by the best's."""
+        if self.ignores_input and (gain := self._gain_from_input(best)):
+            # Such weights are as bad as the best are on other audio, however low their loss.
+            is_cut_off = self._gain_from_input(present) == 1 != gain
+            self.ratio = math.inf if is_cut_off else max(self.ratio, gain)
+
+    @property
+    def ignores_input(self) -> bool:
+        """Whether the present weights know no more than how often each token comes."""
+        gain = self._gain_from_input(self.present)
+        needs_no_input = abs(self._own) <= self._negligible
+        return gain is not None and abs(gain - 1) < USES_INPUT and not needs_no_input
+
+    @property
+    def best_has_learnt(self) -> bool:
+        """Whether the best weights have learnt anything of the reference, as far as is known."""
+        gain = self._gain_from_input(self.best)
+        return gain is None or gain > 1 + USES_INPUT
+
+    @property
+    def is_mild(self) -> bool:
+        """Whether little has been forgotten, beside all that there was to learn."""
+        return self._own - self._usual < HARM * self._scale and not self.ignores_input
+
+    def unfamiliar_ranks(self) -> list[int]:
+        """The ranks on whose latest batches the best weights do far worse than usual."""
+        levels = [_median(losses, default=self._usual) for losses in self.best.latest]
+        return [n for n, level in enumerate(levels) if self._ratio(level, self._usual) > UNFAMILIAR]
+
+    def fits_latest_better(self) -> bool:
+        """Whether the present weights beat the best on the unfamiliar batches, or else on all."""
+        ranks = self.unfamiliar_ranks() or range(len(self.best.latest))
+        pairs = (p for n in ranks for p in zip(self.present.latest[n], self.best.latest[n]))
+        return _median((self._ratio(ours, theirs) for ours, theirs in pairs), default=1.0) < 1
+
+    def screening_limit(self) -> float:
+        """The loss that is halfway, as a ratio, from the usual data to the unfamiliar."""
+        level = _median(loss for n in self.unfamiliar_ranks() for loss in self.best.latest[n])
+        rise = math.sqrt(self._ratio(level, self._usual)) - 1
+        return self._usual + rise * (abs(self._usual) + self._negligible)
+
+    def _gain_from_input(self, losses: Losses) -> float | None:
+        """The loss with other audio, divided by that with the right audio."""
+        pairs = [(other, losses.reference[key]) for key, other in losses.with_other_audio.items()]
+        gains = [self._ratio(other, own) for other, own in pairs if math.isfinite(other + own)]
+        return median(gains) if gains else None
+
+    def _ratio(self, loss: float, other: float) -> float:
+        """``loss / other``, also where they are negative, near zero or infinite."""
+        if not math.isfinite(other):
             return 1.0
-        if not math.isfinite(self._score(losses)):
-            return math.inf
-        reference, batches = self.snapshots[self.best].values, self._batches
-        if len(batches) > 2:
-            batches = sorted(batches, key=lambda n: losses.values[n] - reference[n])[:-1]
-        return self._health.ratio(*(self._mean(v, batches) for v in (losses.values, reference)))
+        return 1 + (loss - other) / (abs(other) + self._negligible or 1.0)
 
-    def best_is_untrained(self) -> bool:
-        """Whether nothing has beaten the start, and that makes next to no use of its input."""
-        best = self.best
-        return best is not None and not best.updates and self._hardly_hears(self.snapshots[best])
 
-    def ignores_audio(self) -> bool:
-        """Whether the model knows no more than how often each token comes.
-        A dead CTC model's loss is far under an untrained one's, so no comparison shows this."""
-        unsolved = (
-            self._mean(self.present.values) > LIMITS.deaf_loss_share * self._health.highest_loss
-        )
-        return unsolved and self._hardly_hears(self.present)
-
-    def has_always_ignored_audio(self) -> bool:
-        return self.ignores_audio() and all(map(self._hardly_hears, self.snapshots.values()))
-
-    def loss(self, losses: Losses) -> float:
-        """Their loss a frame on the median batch."""
-        each = [losses.values[n] / max(self._frames[n], 1) for n in self._batches]
-        return statistics.median_low(each or [0.0])
-
-    def _hardly_hears(self, losses: Losses) -> bool:
-        hearing = losses.hearing
-        change = abs(self._health.ratio(*hearing[::-1]) - 1) if hearing else math.inf
-        return change < LIMITS.trained_hearing
-
-    def _is_deaf(self, losses: Losses) -> bool:
-        """Ignoring the input is death only where other weights use it, and the task is unsolved."""
-        return losses.deaf and self._mean(losses.values) > self._deaf_above
-
-    def _score(self, losses: Losses) -> float:
-        return math.inf if self._is_deaf(losses) else self._mean(losses.values)
-
-    def _mean(self, values: Sequence[float], batches: Sequence[int] = ()) -> float:
-        batches = batches or self._batches
-        frames = sum(self._frames[n] for n in batches)
-        return sum(values[n] for n in batches) / frames if frames else math.inf
+def _median(values: Iterable[float], default: float = 0.0) -> float:
+    return median(list(values) or [default])

@@ -1,121 +1,110 @@
-"""Judge by experiment: the present weights against the best snapshot's, on the same batches."""
+"""What an audit means: is the model damaged, for how long is that borne, and what is the cause?"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum
 
 from ...events import Cause
 from .comparison import Comparison
 from .evidence import Failure
-from .thresholds import LIMITS
+
+SUSPECT = 1.4
+"""Weights are suspect from this ratio to the best's loss. Real decay can stop at 1.7."""
+UNSOUND = 1.25
+"""Final weights may not have this ratio, since they have no time left to heal."""
+AS_GOOD = 1.05
+"""Up to this ratio, the weights are as good as the best."""
+RECHECK = 25
+"""Updates between audits while the weights are suspect."""
+BUDGET = 200.0
+"""The damage that is borne, in updates times doublings of the loss: twice the best's loss for 200
+updates, or sixteen times for 50. A healthy run's bad patches heal sooner."""
+GROWTH_SPEED = 3.0
+"""Damage counts so many times while the gradient norm grows, since a runaway does not heal."""
+CURABLE_IN_PLACE = 2.0
+"""Up to this ratio, a lower rate heals a runaway with no rollback."""
+MAX_ALLOWANCE = 3.0
+"""The most by which a rise of the learning rate excuses a higher loss."""
+SETTLING = 100
+"""Updates on unfamiliar data without harm, after which it is accepted as a new corpus."""
+MIN_UPDATES_FOR_INPUT_TEST = 300
+"""A shorter run may not have begun to use its audio, as a smoke test has not."""
 
 
-@dataclass(frozen=True)
+class Finding(Enum):
+    SOUND = 1
+    MILD_FORGETTING = 2
+    """Worse on the reference, by little, and better on the latest batches."""
+    BAD_REFERENCE = 3
+    """Worse on a reference of which nothing had been learnt."""
+    DAMAGE = 4
+    DAMAGE_BY_DATA = 5
+
+
+@dataclass
 class Suspicion:
-    """The weights compare badly with the best."""
+    """The weights compare badly with the best, or the data has become unfamiliar."""
 
     since: int
     """A count of updates."""
     sudden: bool
-    loss_before: float
-    """The training loss a frame."""
+    """It began with a jump of the training loss, so it is no runaway."""
     spent: float = 0.0
-    """Share of the wait."""
-    worst: float = 1.0
-    """The highest ratio so far."""
+    """The share of the budget."""
+    first_cuts: tuple[str, ...] = ()
+    """The first cuts of the unfamiliar data, if there is any."""
+    screening_limit: float | None = None
+    """Once the data has been seen to do harm: the loss that tells it from the usual data."""
 
 
-def audit_is_due(state: Any) -> bool:
-    """Audit on an alarm, soon again while the weights are suspect, and now and then otherwise."""
-    health, since = state.progress.health, state.progress.updates - state.last_audit
-    if state.suspicion:
-        return since >= LIMITS.recheck_every
-    period = LIMITS.audit_every_if_growing if health.is_growing() else LIMITS.audit_every
-    return health.alarm or since >= period
+def excess(comparison: Comparison, lr: float, best_lr: float) -> float:
+    """The ratio to the best's loss, less what a higher learning rate explains.
+
+    A higher rate leaves more noise in trained weights, so a warm-up raises their loss.
+    """
+    if lr <= best_lr or comparison.ignores_input or not comparison.best_has_learnt:
+        return comparison.ratio
+    rise = math.sqrt(lr / best_lr) if best_lr > 0 else math.inf
+    return comparison.ratio / min(rise, MAX_ALLOWANCE)
 
 
-def judge(comparison: Comparison, state: Any, elapsed: int) -> tuple[Failure | None, bool]:
-    """Update the suspicion. Returns the failure, if any, and whether the gradient norm grows."""
-    health, updates, suspicion = state.progress.health, state.progress.updates, state.suspicion
-    if failure := _never_learnt(comparison, state):
-        return failure, False
-    ratio, (excess, sudden) = (
-        comparison.ratio(comparison.present),
-        _excess(comparison, state, False),
-    )
-    growing = health.is_growing() and not sudden
-    suspect = excess > (LIMITS.worse_if_growing if growing else LIMITS.suspect_ratio)
-    state.progress.health = health.audited(not suspect, at_best=ratio < LIMITS.as_good)
-    if comparison.best is None or not suspect:
-        state.suspicion = None
-        return None, growing
-
-    # The worse the weights have been, the sooner the patience runs out.
-    before = suspicion or Suspicion(updates, sudden, health.loss)
-    worst = max(before.worst, excess)
-    wait = LIMITS.wait_if_growing if growing else LIMITS.wait_at_double / math.log2(worst)
-    ruined = excess > (LIMITS.ruined_if_sudden if sudden else LIMITS.ruined)
-    spent = 1.0 if ruined else before.spent + bool(suspicion) * elapsed / wait
-    state.suspicion, state.was_suspect = replace(before, spent=spent, worst=worst), True
-    if spent < 1:
-        return None, growing
-    cause = Cause.GROWTH if growing else Cause.DEAF if comparison.deaf else Cause.LOSS
-    return Failure(
-        cause, in_place=growing and excess < LIMITS.curable_in_place, ratio=ratio
-    ), growing
+def limit(is_final: bool, norm_grows: bool) -> float:
+    """The excess from which the weights count as worse."""
+    if is_final:
+        return UNSOUND
+    return SUSPECT ** (1 / GROWTH_SPEED) if norm_grows else SUSPECT
 
 
-def judge_final(comparison: Comparison, state: Any) -> Failure | None:
-    """There is no time left to wait."""
-    if failure := _never_learnt(comparison, state):
-        return failure
-    unchecked, excess = comparison.best is None, _excess(comparison, state, True)[0]
-    if state.suspicion if unchecked else excess > _final_limit(comparison, state):
-        return Failure(Cause.DEAF if comparison.deaf else Cause.LOSS)
-    on_plateau = not unchecked and comparison.ignores_audio() and state.progress.health.has_fallen
-    if on_plateau and state.progress.updates >= LIMITS.time_to_hear:
-        # A steady run may just have been too short, so there is no evidence against the rate.
-        return Failure(Cause.DEAF, stops=True)
-    return None
+def why_worse(comparison: Comparison, data_can_harm: bool) -> Finding:
+    """For weights that are worse on the reference. A damaged model fits no data better."""
+    if not comparison.fits_latest_better():
+        return Finding.DAMAGE
+    if not comparison.best_has_learnt:
+        return Finding.BAD_REFERENCE
+    if comparison.is_mild or not data_can_harm:
+        return Finding.MILD_FORGETTING
+    return Finding.DAMAGE_BY_DATA if comparison.unfamiliar_ranks() else Finding.DAMAGE
 
 
-def _never_learnt(comparison: Comparison, state: Any) -> Failure | None:
-    """A run that has been unsteady and has nothing to show loses nothing by starting anew."""
-    had_its_chance = state.was_suspect and state.progress.updates >= LIMITS.time_to_hear
-    if had_its_chance and comparison.has_always_ignored_audio():
-        return Failure(Cause.DEAF, onset=0, shows_rate=True)
-    return None
+def cost(excess: float, norm_grows: bool) -> float:
+    """The share of the budget that one audit spends.
+
+    >>> cost(2.0, norm_grows=False), cost(256.0, norm_grows=False)
+    (0.125, 1.0)
+    """
+    return RECHECK * math.log2(excess) * (GROWTH_SPEED if norm_grows else 1) / BUDGET
 
 
-def _excess(comparison: Comparison, state: Any, final: bool) -> tuple[float, bool]:
-    health, suspicion, present = state.progress.health, state.suspicion, comparison.present
-    excess = comparison.ratio(present) / _allowance(state, comparison, final)
-    sudden = suspicion.sudden if suspicion else health.has_just_jumped()
-    if suspicion and sudden:  # a young run's best is stale: it must also get back to where it was
-        excess = max(excess, health.ratio(comparison.loss(present), suspicion.loss_before))
-    return excess, sudden
-
-
-def _final_limit(comparison: Comparison, state: Any) -> float:
-    """Less is borne where much training has brought nothing."""
-    best, updates = comparison.best, state.progress.updates
-    if best is not None and updates > LIMITS.settled_after:
-        if comparison.best_is_untrained():
-            return LIMITS.worse_than_untrained
-        if state.was_suspect and best.updates < updates / 2:
-            return LIMITS.never_regained
-    return LIMITS.unsound_at_the_end
-
-
-def _allowance(state: Any, comparison: Comparison, final: bool) -> float:
-    """A higher rate leaves more noise in trained weights, so a warm-up raises their loss."""
-    best = comparison.best
-    if best is None or state.lr <= best.lr or comparison.best_is_untrained():
-        return 1.0
-    if final and state.ledger.base_lr < state.ledger.asked_lr:
-        return 1.0  # a rate that has had to be cut is no excuse for the final weights
-    rise = state.lr / best.lr if best.lr > 0 else math.inf
-    most = LIMITS.most_final_allowance if final else LIMITS.most_allowance
-    return min(rise**LIMITS.noise_power, most)
+def failure(
+    suspicion: Suspicion, comparison: Comparison, excess: float, norm_grows: bool
+) -> Failure:
+    """The cause, once the budget is spent or there is no time to wait."""
+    if suspicion.screening_limit is not None:
+        cause = Cause.HARMFUL_DATA
+    elif norm_grows:
+        cause = Cause.GROWTH
+    else:
+        cause = Cause.DEAF if comparison.ignores_input else Cause.LOSS
+    return Failure(cause, excess=excess)

@@ -28,6 +28,8 @@ class RankReport:
     """Cuts that are bad under any weights."""
     failing_cuts: list[BadCut] = field(default_factory=list)
     """Cuts on which the present weights fail."""
+    harmful: list[BadCut] = field(default_factory=list)
+    """The cuts of a batch that is like data which has done harm."""
     working: list[str] = field(default_factory=list)
     """Cuts and noises on probation that work again."""
     still_bad: int = 0
@@ -66,7 +68,7 @@ class RankReport:
 
     def has_news(self) -> bool:
         """Whether the other ranks must hear of it even if the pass was clean."""
-        of_cuts = self.bad_data or self.working or self.still_bad
+        of_cuts = self.bad_data or self.harmful or self.working or self.still_bad
         return bool(of_cuts or self.load_errors or self.too_big or self.events)
 
 
@@ -89,8 +91,6 @@ class Gradient(NamedTuple):
     """On several ranks: which parameters have a gradient on any of them."""
     buffers: float = 0.0
     """The norm of the running statistics."""
-    deaf: bool = False
-    """The model's first parameter has no gradient on any rank."""
     snapshot_gone: bool = False
     """Rank 0 misses the newest snapshot."""
     dev_rose: bool = False
@@ -113,6 +113,7 @@ class Rejection(str, Enum):
     EMPTY = "empty"
     DEVICE = "device"
     DIVERGENCE = "divergence"
+    AUDIT = "audit"
 
 
 class Failure(NamedTuple):
@@ -121,16 +122,17 @@ class Failure(NamedTuple):
     cause: Cause
     where: str | None = None
     """The first module that is not finite, the ranks whose devices fail, or the script's words."""
-    onset: float = math.inf
-    """The last count of updates before it, where that is known."""
-    shows_rate: bool = False
-    """It is evidence against the rate by itself."""
-    in_place: bool = False
-    """A lower rate would cure it with no rollback."""
-    ratio: float = math.inf
-    """The present loss over the best snapshot's."""
+    excess: float = math.inf
+    """The loss on the reference divided by the best snapshot's, if an audit has found it."""
+    from_the_start: bool = False
+    """The run has never learnt anything, so no later snapshot is better than its first."""
     stops: bool = False
-    """No snapshot would be better than the present weights."""
+    """Going back would not help, so the run stops as it is."""
+
+    @property
+    def shows_rate(self) -> bool:
+        """Whether it is evidence against the rate by itself."""
+        return self.cause is Cause.GROWTH or self.from_the_start
 
 
 class Obstacle(Enum):
@@ -142,3 +144,4 @@ class Obstacle(Enum):
     NO_SNAPSHOT = 4
     TOO_FAR = 5
     NO_DATA_LEFT = 6
+    CANNOT_WRITE = 7

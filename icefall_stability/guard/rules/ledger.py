@@ -30,6 +30,13 @@ class Ledger:
     rollbacks: tuple[Rollback, ...] = ()
     forgiven: int = 0
     """Rollbacks from before the user changed the rate, which no longer count."""
+    cuts_in_place: int = 0
+    """The times that the rate was cut with no rollback."""
+
+    @property
+    def changes(self) -> int:
+        """Of two ledgers of one run, the one with more is the later."""
+        return len(self.rollbacks) + self.cuts_in_place
 
     @property
     def tries(self) -> tuple[Rollback, ...]:

@@ -1,157 +1,110 @@
-"""A model that has failed: the cause picks the remedy, and only evidence cuts the rate."""
+"""Where a failed run goes back to, and at what rate. Only evidence against the rate cuts it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...events import Cause
-from ...lr import backoff
-from ...lr.backoff import LADDER_FLOOR, LADDER_TOP, on_ladder
 from ..config import GuardConfig
-from .comparison import Comparison
 from .evidence import Failure, Obstacle
-from .ledger import Rollback
+from .ledger import Ledger, Rollback
 from .retention import Snapshot
-from .thresholds import LIMITS
+
+SAME_POINT = 100
+"""A failure up to so many updates past an earlier one has not got further than that."""
+QUICK = 200
+"""A run that fails within so many updates is far over its limit, and its rate is cut twice."""
+WARM_UP = 50
+"""Updates over which a lowered rate rises after a rollback."""
+LOWEST_LR_SHARE = 1e-3
+"""Under this share of the first rate, a run would not learn in the time that it was given."""
+
+_NEVER_THE_RATE = (Cause.WEIGHTS, Cause.HARMFUL_DATA)
+"""No finite update makes a weight non-finite, so that is the host's doing."""
+_OVERFLOWS = (Cause.NON_FINITE, Cause.SCALE, Cause.PRECISION)
 
 
 class Plan(NamedTuple):
-    """Where to go back to and at what rate, or why not."""
-
     target: Snapshot | None = None
+    """The snapshot to go back to. With an obstacle, it is the last good point."""
     base_lr: float = 0.0
     record: Rollback | None = None
-    """None where the model is not the cause."""
+    """It is None where the model is not the cause."""
     obstacle: Obstacle | None = None
     rate_is_cause: bool = False
 
 
-def warm_up(record: Rollback) -> int:
-    updates = int(record.failed_at * LIMITS.warm_up_share)
-    return min(max(updates, LIMITS.least_warm_up), LIMITS.most_warm_up)
-
-
-def choose(
+def plan_rollback(
     failure: Failure,
-    comparison: Comparison,
-    state: Any,
+    *,
+    began_at: int,
+    lasted: int,
+    step: int,
+    snapshots: Sequence[Snapshot],
+    ledger: Ledger,
     config: GuardConfig,
-    scaled_adam: bool,
-    has_data: bool,
 ) -> Plan:
-    """Where to go back to and at what rate, or why not."""
-    ledger, progress, suspicion = state.ledger, state.progress, state.suspicion
-    onset = int(min(progress.updates, suspicion.since if suspicion else math.inf, failure.onset))
-    gradual = suspicion is not None and not suspicion.sudden
-    growth = gradual and progress.health.is_growing()
-    tries = ledger.rollbacks[ledger.forgiven :]
-    margin = LIMITS.quick if gradual else LIMITS.same_point + state.warm_up
-    recurs = any(
-        onset <= r.failed_at + margin and _are_alike(r.cause, failure.cause) for r in tries
+    """A first failure is an accident. A second one short of the first is held against the rate.
+
+    Args:
+      began_at: The count of updates at which the trouble began.
+      lasted: Updates since the start or the last rollback.
+
+    >>> ledger = Ledger("run", asked_lr=0.04, base_lr=0.04)
+    >>> facts = dict(began_at=130, lasted=30, step=130, snapshots=[Snapshot(100, 100, 0.04)])
+    >>> first = plan_rollback(Failure(Cause.LOSS), **facts, ledger=ledger, config=GuardConfig())
+    >>> ledger.rollbacks = (first.record,)
+    >>> second = plan_rollback(Failure(Cause.LOSS), **facts, ledger=ledger, config=GuardConfig())
+    >>> first.target.step, first.base_lr, second.base_lr
+    (100, 0.04, 0.01)
+    """
+    earlier = [r for r in ledger.tries if r.cause not in _NEVER_THE_RATE]
+    recurs = bool(earlier) and lasted > 0 and began_at <= earlier[-1].failed_at + SAME_POINT
+    rate_is_cause = failure.cause not in _NEVER_THE_RATE and (failure.shows_rate or recurs)
+    base_lr = ledger.base_lr
+    if rate_is_cause:
+        base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
+
+    target = last_good = _last_good(snapshots, failure)
+    if recurs and failure.cause in _OVERFLOWS and earlier[-1].base_lr > ledger.base_lr:
+        # A lower rate was no cure, so the activations had already grown in that snapshot.
+        before = [s for s in snapshots if s.updates < earlier[-1].returned_to]
+        target = _last_good(before, failure) or last_good
+
+    record = Rollback(
+        failed_at=began_at,
+        returned_to=target.updates if target else 0,
+        lasted=lasted,
+        cause=failure.cause.value,
+        base_lr=ledger.base_lr,
     )
-    last_good = target = _target(failure, comparison, state, failure.onset)
-    evidence = failure.shows_rate or growth or recurs or _too_many_failures_at_lr(failure, state)
-    # A finite loss gets worse by the distance moved, so a far lower rate is a fair test of it.
-    testable = failure.cause in (Cause.LOSS, Cause.DEAF) and not (failure.shows_rate or growth)
-    cleared_lr = _cleared_lr(tries, state) if testable else None
-    evidence = evidence and state.since_rollback > 0 and not cleared_lr
-    rate_is_cause = evidence and not (testable and _has_barely_moved(last_good, state))
-    base_lr = (
-        lowered(state, config, scaled_adam, growth)
-        if rate_is_cause
-        else cleared_lr or ledger.base_lr
-    )
-    if recurs and evidence and tries[-1].base_lr > ledger.base_lr:
-        # What a lower rate did not cure had begun before the snapshot.
-        target = _target(failure, comparison, state, min(failure.onset, tries[-1].returned_to - 1))
-    returned_to = target.updates if target else 0
-    record = Rollback(onset, returned_to, state.since_rollback, failure.cause.value, ledger.base_lr)
-    at_floor = rate_is_cause and base_lr >= ledger.base_lr
-    obstacle = _obstacle(failure, target, state, config, has_data) or (
-        Obstacle.AT_FLOOR if at_floor else None
-    )
-    if target is None or obstacle:
-        return Plan(last_good, ledger.base_lr, record, obstacle, rate_is_cause)
-    return Plan(target, base_lr, record, None, base_lr < ledger.base_lr)
-
-
-def _are_alike(earlier: str, now: Cause) -> bool:
-    """A rate that is too high fails in many ways, but no finite update makes a weight NaN. So such
-    a weight and another kind of failure are two accidents, however close."""
-    return (earlier == Cause.WEIGHTS) == (now is Cause.WEIGHTS)
-
-
-def _cleared_lr(tries: Sequence[Rollback], state: Any) -> float | None:
-    """The rate that once took the run past this point in health, if a far lower one has failed
-    short of it. Then neither the rate nor the snapshot is the cause, but something that lasts."""
-    now = state.progress.updates
-    failures = [*((r.failed_at, r.base_lr) for r in tries), (now, state.ledger.base_lr)]
-    for n, proof in enumerate(tries):
-        rates = [base_lr for at, base_lr in failures[n + 1 :] if at < proof.returned_to]
-        if now < proof.returned_to and min(rates) <= LIMITS.far_lower_rate * proof.base_lr:
-            return proof.base_lr
-    return None
-
-
-def _has_barely_moved(last_good: Snapshot | None, state: Any) -> bool:
-    """Whether it failed while still warming up to a rate far under the one that trained it."""
-    if not (last_good and last_good.updates and state.since_rollback < state.warm_up):
-        return False
-    return state.lr <= LIMITS.far_lower_rate * last_good.lr
-
-
-def _too_many_failures_at_lr(failure: Failure, state: Any) -> bool:
-    """A rate that is too high need not blow up twice at one point. Weights that just turn NaN
-    are left out, since that is what accidents look like."""
-    ledger = state.ledger
-    causes = [r.cause for r in ledger.rollbacks if r.base_lr == ledger.base_lr]
-    blow_ups = len(causes) - causes.count(Cause.WEIGHTS)
-    return failure.cause is not Cause.WEIGHTS and blow_ups >= LIMITS.most_accidents
-
-
-def _obstacle(
-    failure: Failure, target: Snapshot | None, state: Any, config: GuardConfig, has_data: bool
-) -> Obstacle | None:
-    ledger = state.ledger
+    most_steps = math.inf if config.max_rollback_steps is None else config.max_rollback_steps
     if target is None:
-        return Obstacle.NO_SNAPSHOT
-    if not has_data:
-        return Obstacle.NO_DATA_LEFT
-    if not state.since_rollback and failure.cause is Cause.NON_FINITE:
-        return Obstacle.NO_EARLIER_WEIGHTS
-    if len(ledger.rollbacks) - ledger.forgiven >= config.max_rollbacks:
-        return Obstacle.BUDGET_SPENT
-    most = config.max_rollback_steps
-    too_far = most is not None and state.progress.step - target.step > most
-    return Obstacle.TOO_FAR if too_far else None
-
-
-def _target(failure: Failure, comparison: Comparison, state: Any, latest: float) -> Snapshot | None:
-    """The newest snapshot that is nearer to the best than to the weights that failed."""
-    if comparison.best is None:  # nothing could be measured
-        since = state.suspicion.since if state.suspicion else math.inf
-        well = [s for s in state.snapshots if s.updates < since or s.updates <= state.best]
+        obstacle = Obstacle.NO_SNAPSHOT
+    elif not lasted and failure.cause is Cause.NON_FINITE:
+        obstacle = Obstacle.NO_EARLIER_WEIGHTS
+    elif len(ledger.tries) >= config.max_rollbacks:
+        obstacle = Obstacle.BUDGET_SPENT
+    elif step - target.step > most_steps:
+        obstacle = Obstacle.TOO_FAR
+    elif rate_is_cause and base_lr >= ledger.base_lr:
+        obstacle = Obstacle.AT_FLOOR
     else:
-        decayed = state.suspicion or failure.cause is Cause.LOSS
-        failed = comparison.ratio(comparison.present) if decayed else math.inf
-        limit = min(max(failed, 1.0) ** 0.5, LIMITS.compares_well)
-        ratios = {s.updates: comparison.ratio(losses) for s, losses in comparison.snapshots.items()}
-        well = [s for s in state.snapshots if ratios.get(s.updates, math.inf) <= limit]
-    early = [s for s in well if s.updates <= latest]
-    early = early or [s for s in state.snapshots if s.updates <= latest] or well[:1]
-    return early[-1] if early else None
+        return Plan(target, base_lr, record, rate_is_cause=rate_is_cause)
+    return Plan(last_good, ledger.base_lr, record, obstacle, rate_is_cause)
 
 
-def lowered(state: Any, config: GuardConfig, scaled_adam: bool, growth: bool) -> float:
-    """icefall's 0.005 first, and then a factor. Growth takes a factor at once, under 0.02 too."""
-    ledger = state.ledger
-    factor = config.back_off ** (1 + (growth or state.since_rollback <= LIMITS.quick))
-    by_a_rung = scaled_adam and not growth and ledger.base_lr == ledger.asked_lr
-    base_lr = backoff.lowered(ledger.base_lr, by_a_rung, factor)
-    if scaled_adam:  # its rate is relative, so the top rung suits any model
-        base_lr = min(base_lr, LADDER_TOP)
-    ladder = on_ladder(ledger.asked_lr, scaled_adam) and ledger.base_lr >= LADDER_FLOOR
-    floor = LADDER_FLOOR if ladder and not growth else ledger.asked_lr * LIMITS.lowest_lr_share
-    return max(base_lr, config.min_base_lr or floor)
+def lowered(ledger: Ledger, config: GuardConfig, twice: bool) -> float:
+    """The next ``base_lr``. At the floor it is no lower than the present one."""
+    base_lr = float(f"{ledger.base_lr * config.back_off ** (2 if twice else 1):.12g}")
+    return max(base_lr, config.min_base_lr or ledger.asked_lr * LOWEST_LR_SHARE)
+
+
+def _last_good(snapshots: Sequence[Snapshot], failure: Failure) -> Snapshot | None:
+    """The newest snapshot whose loss was nearer to the best's than to the failed weights'."""
+    if failure.from_the_start:
+        snapshots = snapshots[:1]
+    good = [s for s in snapshots if s.excess <= math.sqrt(failure.excess)]
+    return good[-1] if good else None

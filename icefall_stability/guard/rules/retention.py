@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from .thresholds import LIMITS
+FIRST_SNAPSHOT = 8
+"""Updates. From here they double up to the first gap, since a young model learns fastest."""
+SNAPSHOTS_PER_DOUBLING = 8
+"""Snapshots before the gap doubles, which keeps it under an eighth of the run."""
+MAX_DOUBLINGS = 6
+"""So the gap stops at 3,200 updates by default, near icefall's own ``save_every_n``."""
 
 
 @dataclass(frozen=True)
@@ -14,56 +18,38 @@ class Snapshot:
     updates: int
     step: int
     lr: float
-    loss: float | None = None
-    """The training loss at the time, until an audit has judged among the snapshots."""
+    excess: float = 1.0
+    """Its loss on the reference divided by the best snapshot's, when it was taken."""
     file: str = ""
-    """Of a checkpoint that stands in for a lost snapshot."""
+    """The name of a checkpoint of the script's that stands in for a lost snapshot."""
 
 
-def is_due(updates: int, first_gap: int) -> bool:
-    """The gap stays between a sixteenth and an eighth of the run, and at most 64 first gaps.
+def is_due(updates: int, first_gap: int, calm_since: int = 0) -> bool:
+    """The gap grows with the updates since the start, or since the host last spoilt a weight.
 
-    >>> [n for n in range(600, 2100) if is_due(n, 50)]
-    [600, 650, 700, 750, 800, 900, 1000, 1100, 1200, 1300, 1400, 1500, 1600, 1800, 2000]
+    >>> [n for n in range(1, 160) if is_due(n, 50)]
+    [8, 16, 32, 50, 100, 150]
+    >>> [n for n in range(700, 2100) if is_due(n, 50)]
+    [700, 750, 800, 900, 1000, 1100, 1200, 1300, 1400, 1500, 1600, 1800, 2000]
     """
-    doublings = (updates // (LIMITS.snapshots_a_doubling * first_gap)).bit_length() - 1
-    return updates % (first_gap << min(max(doublings, 0), LIMITS.most_doublings)) == 0
+    if updates < first_gap:
+        return updates >= FIRST_SNAPSHOT and updates & (updates - 1) == 0
+    doublings = (max(updates - calm_since, 0) // (SNAPSHOTS_PER_DOUBLING * first_gap)).bit_length()
+    return updates % (first_gap << min(max(doublings - 1, 0), MAX_DOUBLINGS)) == 0
 
 
-def add_snapshot(state: Any, most: int) -> set[Snapshot]:
-    """List the present point, and thin out the older ones. Returns those that must not be lost."""
-    before, progress = state.snapshots, state.progress
-    loss = progress.health.loss if progress.health.batches else None
-    new = Snapshot(progress.updates, progress.step, state.lr, loss)
-    kept = [*(s for s in before if s.updates < new.updates), new]
-    best = state.best if state.best < new.updates and len(kept) > 1 else new.updates
-    state.snapshots, state.best = tuple(kept), best
-    pinned = {*snapshots_to_audit(state), new}
+def thinned(snapshots: Sequence[Snapshot], best: int, most: int) -> tuple[Snapshot, ...]:
+    """At most so many, with gaps that widen into the past. The first, the best and the newest stay.
+
+    >>> snapshots = [Snapshot(n, n, 0.1) for n in range(0, 700, 100)]
+    >>> [s.updates for s in thinned(snapshots, best=100, most=5)]
+    [0, 100, 300, 500, 600]
+    """
+    kept = list(snapshots)
     while len(kept) > most:
-        ages = [2 * new.updates - kept[-2].updates - s.updates for s in kept]
-        spare = [i for i in range(1, len(kept)) if kept[i] not in pinned]
-        del kept[min(spare, key=lambda i: ages[i - 1] / ages[i + 1], default=0)]
-    state.snapshots = tuple(kept)
-    return pinned
-
-
-def snapshots_to_audit(state: Any, newest_too: bool = True) -> tuple[Snapshot, ...]:
-    """The best, and of those that no audit has judged, the one with the lowest training loss.
-
-    The newest never takes that place: it may hold damage that the training loss had yet to show.
-    """
-    unjudged = [(s.loss, -s.updates) for s in state.snapshots[:-1] if s.loss is not None]
-    chosen = [state.best, -min(unjudged)[1] if unjudged else None]
-    chosen += [s.updates for s in state.snapshots[-1:] if newest_too and s.loss is not None]
-    return tuple(s for s in state.snapshots if s.updates in chosen)
-
-
-def after_audit(
-    state: Any, asked: Collection[Snapshot], measured: Collection[Snapshot], best: Snapshot | None
-) -> None:
-    """After an audit: without the snapshots that are lost, and with its stand-ins for them."""
-    lost = set(asked).difference(measured)
-    kept = {s.updates: s for s in (*measured, *state.snapshots) if s not in lost}
-    snapshots = tuple(replace(s, loss=None) if best else s for _, s in sorted(kept.items()))
-    chosen = best.updates if best else state.best if state.best in kept else max(kept, default=0)
-    state.snapshots, state.best, state.last_audit = snapshots, chosen, state.progress.updates
+        next_due = 2 * kept[-1].updates - kept[-2].updates
+        ages = [next_due - snapshot.updates for snapshot in kept]
+        spare = [n for n in range(1, len(kept) - 1) if kept[n].updates != best]
+        # Drop the one whose neighbours are closest in age.
+        del kept[min(spare, key=lambda n: ages[n - 1] / ages[n + 1])]
+    return tuple(kept)

@@ -3,67 +3,43 @@
 from __future__ import annotations
 
 import math
-import statistics
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..config import GuardConfig
-from .evidence import Gradient
-from .thresholds import LIMITS
+WINDOW = 256
+"""Recent norms that are kept: several batches of each of icefall's 30 buckets."""
+HIGH_RANK = 3
+"""The third highest of those is the high quantile. So what has come three times is data."""
+HIGH_MULTIPLE = 4.0
+"""A spike is at least so many times that quantile."""
+CLIPPED_MARGIN = 10.0
+"""Factor on ``spike_ratio`` under a clipper, which makes lesser spikes harmless."""
 
 
-def is_spike(found: Gradient, progress: Any, config: GuardConfig, clips: bool) -> float | None:
-    """The limit that this batch's norm is over, if any.
+class Spike(NamedTuple):
+    limit: float
+    """The norm that it exceeds."""
+    usual: float
+    """The median norm."""
+    remembered: float
+    """What it counts as among the recent norms. It is capped, so huge ones never become data."""
 
-    It must stand out from all that the run has seen, and from recent batches of like duration.
-    What keeps coming is data.
+
+def find_spike(norm: float, recent: Sequence[float], ratio: float) -> Spike | None:
+    """A spike stands out from the median by ``ratio``, and from the high quantile too.
+
+    >>> find_spike(50.0, [1.0] * 20, ratio=10).limit
+    10.0
+    >>> find_spike(50.0, [1.0] * 17 + [40.0] * 3, ratio=10) is None
+    True
     """
-    ratio = config.spike_ratio * (LIMITS.clipped_margin if clips else 1)
-    highest = progress.health.highest_norm * found.frames
-    mean = progress.health.norm * found.frames
-    floor = min(LIMITS.above_highest_norm * highest, LIMITS.surge * mean)
-    if not (found.cuts and progress.norms and floor < found.norm < math.inf):
+    if not (recent and ratio * min(recent) < norm < math.inf):
         return None
-    length, like = found.frames / found.cuts, LIMITS.like_duration
-    alike = [n for n in progress.norms if length <= like * n[2] and n[2] <= like * length]
-    known = len(alike) >= LIMITS.least_alike
-    # A sum over more frames has a larger gradient; one over fewer is noisier, not smaller.
-    norms = [
-        value * max(1.0, found.frames / frames, 1.0 if known else length / per_cut)
-        for value, frames, per_cut in (alike if known else progress.norms)
-    ]
-    usual = statistics.median_high(norms[-LIMITS.most_alike :])
-    if len(norms) < LIMITS.least_alike:
-        limit = ratio * LIMITS.early_margin * usual
+    ordered = sorted(recent)
+    usual = ordered[len(ordered) // 2]
+    cap = ratio * ratio * usual
+    if len(ordered) <= HIGH_RANK:  # too little is known for anything but a huge one
+        limit = cap
     else:
-        limit = ratio * usual * (1 if known else LIMITS.unlike_margin)
-        # Those of the run's first half are large for other reasons.
-        early = max(1 - progress.health.batches / 2 / len(progress.norms), 0)
-        lately = norms[int(len(norms) * min(early, 0.5)) :]
-        recurring = LIMITS.like_norm * sorted(lately)[-LIMITS.spikes_that_recur]
-        limit = max(limit, min(recurring, LIMITS.surge * highest))
-    return max(limit, floor) if 0 < limit < found.norm else None
-
-
-def learn(found: Gradient, state: Any, config: GuardConfig, new_normal: bool) -> None:
-    """With one more batch's norm. When spikes have not stopped, they are the new normal."""
-    progress = state.progress
-    kept = config.patience if new_normal else LIMITS.norms_kept - 1
-    surge = progress.surge
-    if new_normal:
-        surge = (progress.updates, progress.updates + LIMITS.surge_updates)
-    elif not (progress.norms or state.ledger.rollbacks):  # the first had nothing to go by
-        surge = (progress.updates, progress.updates + LIMITS.least_alike)
-    norm = (found.norm, found.frames, found.frames / found.cuts)
-    progress.norms, progress.surge = (*progress.norms[-kept:], norm), surge
-
-
-def surge_has_passed(progress: Any, config: GuardConfig) -> bool:
-    """Whether norms that were taken for normal have dropped at once: they were spikes after all,
-    and Adam would remember them for thousands of updates."""
-    if not progress.surge or progress.updates > progress.surge[1] or config.clip_norm:
-        return False
-    before, *after = (
-        norm / frames for norm, frames, _ in progress.norms[-1 - LIMITS.jump_batches :]
-    )
-    ratio = config.spike_ratio * LIMITS.early_margin
-    return len(after) == LIMITS.jump_batches and before > ratio * max(after) > 0
+        limit = max(ratio * usual, HIGH_MULTIPLE * ordered[-HIGH_RANK])
+    return Spike(limit, usual, remembered=min(norm, cap)) if 0 < limit < norm else None
