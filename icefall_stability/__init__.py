@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .checkpoint.io import average_checkpoints as average_checkpoints
+    from .checkpoint.io import load_checkpoint as load_checkpoint
     from .checkpoint.io import load_latest_checkpoint as load_latest_checkpoint
     from .checkpoint.io import save_checkpoint as save_checkpoint
     from .distributed import RankGroup as RankGroup
@@ -59,6 +60,7 @@ _HOMES = {
     "check_grad_scale": ".grad_scale",
     "forwarding_signals": ".script_helpers",
     "guarded_scan": ".script_helpers",
+    "load_checkpoint": ".checkpoint.io",
     "load_latest_checkpoint": ".checkpoint.io",
     "next_base_lr": ".lr.backoff",
     "raise_grad_scale_is_too_small_error": ".err",

@@ -628,23 +628,38 @@ class GoingOn(Event):
     kind, keys, level = "going_on", "checkpoint", logging.INFO
     checkpoint: str
     epoch: int
+    changes: str
 
     def __str__(self) -> str:
-        return f"The run goes on from {self.checkpoint}, in epoch {self.epoch}."
+        changes = f" What differs from its last command: {self.changes}." if self.changes else ""
+        return f"The run goes on from {self.checkpoint}, in epoch {self.epoch}.{changes}"
+
+
+@dataclass(frozen=True)
+class AlreadyFinished(Event):
+    kind, keys, level = "already_finished", "checkpoint", logging.INFO
+    is_urgent = True
+    checkpoint: str
+
+    def __str__(self) -> str:
+        return (
+            f"This run has already finished, so nothing is trained. Its last checkpoint is"
+            f" {self.checkpoint}. Raise --num-epochs to go on, or add --guard-auto-resume 0 to"
+            " start anew."
+        )
 
 
 @dataclass(frozen=True)
 class ExpDirUsed(Event):
     kind, level = "used_exp_dir", logging.INFO
-    exp_dir: str
-    why: str
-    has_checkpoints: bool
+    moved: Sequence[str]
+    folder: str
 
     def __str__(self) -> str:
-        risk = " Its checkpoints may be overwritten; to keep them, give another --exp-dir now."
         return (
-            f"{self.exp_dir} already holds an earlier run{self.why}. This run starts anew, and "
-            f"keeps that one's files under stability/.{risk * self.has_checkpoints}"
+            f"The exp dir already holds an earlier run's checkpoints from beyond step {self.step},"
+            f" where this one starts. They have been moved to {self.folder}:"
+            f" {', '.join(self.moved)}."
         )
 
 
@@ -674,16 +689,16 @@ class RateKept(Event):
     kind, level = "rate", logging.INFO
     base_lr: float
     asked_lr: float
-    rollbacks: int
+    by_the_guard: bool
 
     def __str__(self) -> str:
-        if not self.rollbacks:
+        if not self.by_the_guard:
             return (
                 f"the checkpoint's base_lr {self.base_lr:g} stays in force, not {self.asked_lr:g}."
             )
         return (
-            f"base_lr {self.base_lr:g} stays in force, backed off from {self.asked_lr:g} in "
-            f"{self.rollbacks} rollback(s). A lower one would win."
+            f"base_lr {self.base_lr:g} stays in force, backed off from {self.asked_lr:g}. A lower"
+            " one would win."
         )
 
 
@@ -703,8 +718,14 @@ class PartsMissing(Event):
 @dataclass(frozen=True)
 class OptimizerNotRestored(Event):
     kind = "resume"
+    is_mended: bool
 
     def __str__(self) -> str:
+        if self.is_mended:
+            return (
+                "THE OPTIMIZER'S STATE WAS NOT RESTORED by the script, so the guard has loaded it."
+                " To start with a fresh optimizer, pass guard.resume the checkpoint without it."
+            )
         return (
             "THE OPTIMIZER'S STATE WAS NOT RESTORED, so the loss may rise. Call "
             "optimizer.load_state_dict(checkpoint['optimizer']) before training."
@@ -738,7 +759,7 @@ def name_cuts(cut_ids: Sequence[str | None], most: int = 5) -> str:
     >>> name_cuts(["a", "b", "c"], most=2)
     '3 cuts (a, b, ...)'
     """
-    names = [cut_id for cut_id in cut_ids if cut_id is not None]
+    names = [printable(str(cut_id)) for cut_id in cut_ids if cut_id is not None]
     shown = ", ".join(names[:most] + ["..."] * (len(names) > most))
     count = f"{len(cut_ids)} cut{'s' * (len(cut_ids) != 1)}"
     return f"{count} ({shown or 'unnamed: make the dataset with return_cuts=True'})"
@@ -746,5 +767,14 @@ def name_cuts(cut_ids: Sequence[str | None], most: int = 5) -> str:
 
 def one_line(text: str, limit: int = 300) -> str:
     """Text from an exception, made to fit on one line."""
-    text = " ".join(text.split())
+    text = printable(" ".join(text.split()))
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """With line breaks and control characters escaped, so that it cannot forge a line of the log.
+
+    >>> print(printable("a\\nb"))
+    a\\nb
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

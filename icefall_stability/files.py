@@ -1,4 +1,4 @@
-"""Reading text, writing atomically and locking a folder, for the whole package."""
+"""Reading text, waiting for storage, writing atomically and locking a folder."""
 
 from __future__ import annotations
 
@@ -43,13 +43,19 @@ _BLOCK_BYTES = 1 << 16
 _DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _ABANDONED_AFTER = 3600.0
 """Seconds: a partial file that has not grown for so long was left by a killed process."""
-_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
-"""What a network file system says while it is away."""
+_NOT_THE_STORAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
+"""These say that there is no such file, or that its content is wrong."""
+_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""No wait mends these."""
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as some network file systems answer
 
 
 class Unwritable(InputError):
     """A folder cannot be made, or takes no new file."""
+
+
+class Unreadable(InputError):
+    """The storage does not hand over a file. That says nothing against the file."""
 
 
 class CutOff(InputError):
@@ -62,12 +68,60 @@ def retry_io(work: Callable[[], T]) -> T:
     while True:
         try:
             return work()
-        except (OSError, InputError) as error:
-            cause = error if isinstance(error, OSError) else error.__cause__
-            if getattr(cause, "errno", None) not in _PASSING or waited >= FILE_WAIT:
+        except Exception as error:
+            cause = _storage_error(error)
+            if cause is None or cause.errno in _LASTING or waited >= STORAGE_WAIT:
                 raise
-        time.sleep(waited + FIRST_WAIT)
-        waited += waited + FIRST_WAIT
+        seconds = min(waited + FIRST_WAIT, STORAGE_WAIT - waited)
+        time.sleep(seconds)
+        waited += seconds
+
+
+def read_stored(path: Path, read: Callable[[Path], T]) -> T:
+    """``read(path)``, with :func:`retry_io`'s wait. If the storage still fails, raise Unreadable.
+
+    So no caller can take a file that cannot be read for one that is missing or damaged.
+    """
+    try:
+        return retry_io(lambda: read(path))
+    except Exception as error:
+        if (cause := _storage_error(error)) is None:
+            raise
+        raise Unreadable(
+            f"{path} cannot be read: {cause.strerror}. Mend the storage or the file's permissions,"
+            " and run the same command again."
+        ) from None
+
+
+def list_folder(folder: Path) -> list[Path]:
+    """Its entries, or none if it does not exist. Unlike ``glob``, this hides no error."""
+    try:
+        return sorted(folder / name for name in read_stored(folder, os.listdir))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def append_lines(path: Path, data: bytes) -> None:
+    """Add whole lines to a file. If that fails, the file is left as it was."""
+    with open(path, "ab+", buffering=0) as file:
+        size = file.tell()
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            data = b"\n" + data
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def _storage_error(error: BaseException | None) -> OSError | None:
+    """The error of the storage behind this one. ``zipfile`` hides such errors in its own."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno not in (None, *_NOT_THE_STORAGE):
+            return error
+        error = None if isinstance(error, Unreadable) else error.__cause__ or error.__context__
+    return None
 
 
 def read_text(path: str | Path) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+import time
 from pathlib import Path
 
+from ..files import Unreadable, list_folder, read_stored
 from .metadata import read_metadata
 
 NUMBERED = re.compile(r"(checkpoint|epoch)-(\d+)\.pt")
@@ -15,18 +18,21 @@ def newest_first(exp_dir: Path) -> list[tuple[int, Path]]:
 
     icefall's have none, and follow whatever was written before them.
     """
-    files = [path for path in exp_dir.glob("*.pt") if NUMBERED.fullmatch(path.name)]
+    files = [path for path in list_folder(exp_dir) if NUMBERED.fullmatch(path.name)]
     keys, highest = [], 0
-    for time, path in sorted((path.lstat().st_mtime_ns, path) for path in files):
+    for saved_at, path in sorted((read_stored(path, os.lstat).st_mtime_ns, path) for path in files):
         order = read_metadata(path).get("save_order", highest)
-        keys.append((order, time, path))
+        keys.append((order, saved_at, path))
         highest = max(highest, order)
     return [(order, path) for order, _, path in sorted(keys, reverse=True)]
 
 
 def next_save_order(exp_dir: Path) -> int:
     """The ``save_order`` that makes a checkpoint the folder's newest."""
-    return 1 + max((order for order, _ in newest_first(exp_dir)), default=0)
+    try:
+        return 1 + max((order for order, _ in newest_first(exp_dir)), default=0)
+    except Unreadable:  # that is no reason not to save
+        return int(time.time())
 
 
 def prune(newest: Path, keep: int) -> None:

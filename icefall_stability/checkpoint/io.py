@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import RankGroup, own_gpu
 from ..err import InputError, StabilityError, check_version
-from ..files import atomic_write
+from ..files import Unreadable, atomic_write, list_folder, read_stored, retry_io
 from .folder import newest_first, next_save_order, prune
-from .metadata import may_be_infinite
+from .metadata import may_be_infinite, read_metadata
 
 VERSION = 1
 PARTS = ("model", "optimizer", "scheduler", "grad_scaler", "sampler", "model_avg")
@@ -70,7 +70,7 @@ def save_checkpoint(
     checkpoint["save_order"] = next_save_order(path.parent)
     logging.info(f"Saving checkpoint to {path}")
     try:
-        write(checkpoint, path)
+        retry_io(lambda: write(checkpoint, path))
     except OSError as error:
         logging.error(f"Could not save {path}: {error}. Free some disk space.")
         return False
@@ -121,7 +121,7 @@ def average_checkpoints(filenames: Sequence[str | Path]) -> dict[str, torch.Tens
         raise InputError("There is no checkpoint to average; name at least one.")
     total: dict[str, torch.Tensor] = {}
     for filename in filenames:
-        weights = read(Path(filename))["model"]
+        weights = load_checkpoint(filename)["model"]
         _refuse_non_finite(weights, f"Not averaging {filename}: its model")
         if total and {k: v.shape for k, v in weights.items()} != {
             k: v.shape for k, v in total.items()
@@ -157,26 +157,59 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Load one checkpoint to the CPU, or raise InputError with what is wrong with the file."""
+def load_checkpoint(filename: str | Path) -> dict[str, Any]:
+    """Read one checkpoint to the CPU, and check its checksums. The result also has ``"filename"``.
+
+    Storage that is away is waited for. Like icefall, this unpickles the file: use it on your own
+    checkpoints only.
+
+    Raises:
+      InputError: It is missing or damaged, or the storage does not hand it over.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as exp_dir:
+    ...     _ = save_checkpoint(f"{exp_dir}/epoch-1.pt", nn.Linear(2, 2), params={"cur_epoch": 1})
+    ...     print(load_checkpoint(f"{exp_dir}/epoch-1.pt")["cur_epoch"])
+    ...     load_checkpoint(f"{exp_dir}/epoch-2.pt")
+    Traceback (most recent call last):
+    icefall_stability.err.InputError: There is no .../epoch-2.pt. That folder has: epoch-1.pt.
+    """
+    path = Path(filename)
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                damaged = archive.testzip()  # torch.load does not compare the checksums
-            if damaged:
-                raise ValueError(f"wrong checksum in {damaged}")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=False)
-        if not isinstance(checkpoint["model"], Mapping):
-            raise ValueError("it holds no model")
-    except Exception as error:
-        raise InputError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+        checkpoint = read_stored(path, _read_checked)
+    except Unreadable:
+        raise
+    except FileNotFoundError:
+        there = [other.name for other in list_folder(path.parent) if other.suffix == ".pt"]
+        raise InputError(
+            f"There is no {path}. That folder has: {', '.join(there) or 'none'}."
+        ) from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {error}).") from None
+    return {**checkpoint, "filename": str(path)}
+
+
+def _read_checked(path: Path) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        if file.read(2) == b"PK":  # torch.load does not compare a zip's checksums
+            with zipfile.ZipFile(file) as archive:
+                if damaged := archive.testzip():
+                    raise ValueError(f"wrong checksum in {damaged}")
+        file.seek(0)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=False)
+    if not isinstance(checkpoint["model"], Mapping):
+        raise ValueError("it holds no model")
     return checkpoint
 
 
 def read_weights(path: Path) -> dict[str, Any]:
     """A checkpoint's ``model``. From torch 2.1 on, the rest of the file is not even read."""
     lazily: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
-    return torch.load(str(path), map_location="cpu", weights_only=False, **lazily)["model"]
+
+    def read(path: Path) -> dict[str, Any]:
+        return torch.load(str(path), map_location="cpu", weights_only=False, **lazily)["model"]
+
+    return read_stored(path, read)
 
 
 def write(checkpoint: Mapping[str, Any], path: Path, *, sync: bool = True) -> None:
@@ -224,16 +257,18 @@ def _refuse_non_finite(
 def first_usable(files: Sequence[Path]) -> dict[str, Any]:
     """Read the first of these that is intact and finite. The result also has ``"filename"``."""
     # A truncated file has lost its place in the order, but must not go unmentioned.
-    for path in sorted(files, key=zipfile.is_zipfile):
+    for path in sorted(files, key=lambda path: bool(read_metadata(path))):
         try:
-            checkpoint = read(path)
+            checkpoint = load_checkpoint(path)
             _refuse_non_finite(checkpoint["model"], f"{path}: its model")
+        except Unreadable:
+            raise
         except (InputError, StabilityError) as error:
             logging.warning(f"Passing over a damaged checkpoint. {error}")
             continue
         check_version(checkpoint.get("stability_checkpoint_version", 1), VERSION, str(path))
         logging.info(f"Loading checkpoint from {path}")
-        return {**checkpoint, "filename": str(path)}
+        return checkpoint
     raise InputError(
         f"None of the {len(files)} checkpoints in {files[0].parent} can be used (see the warnings "
         "above). Move them away to start afresh."

@@ -9,6 +9,8 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..files import Unreadable, read_stored
+
 _ALWAYS_FINITE = re.compile(r"(^|\.)(weight|bias|running_)[^.]*$|_weight$")
 
 
@@ -72,8 +74,14 @@ def read_plain(path: Path) -> dict[str, Any]:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """The same, but empty if the file cannot be read."""
+    """The same, but empty if the file is missing or damaged.
+
+    Raises:
+      Unreadable: The storage does not hand it over, even after a wait.
+    """
     try:
-        return read_plain(path)
+        return read_stored(path, read_plain)
+    except Unreadable:
+        raise
     except Exception:
         return {}

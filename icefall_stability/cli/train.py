@@ -3,8 +3,9 @@
   icefall-stability train --work-dir work --world-size 2
   torchrun --nproc-per-node 2 --max-restarts 3 -m icefall_stability train --work-dir work
 
-Running it again continues from the latest checkpoint. A setting that you leave out keeps its
-value from the run so far. In a new run, those marked * are fitted to the corpus and printed.
+The same command goes on with an unfinished run. To go on with other settings, add
+--guard-continue 1; a setting that you leave out keeps its value from the run so far. In a new run,
+those marked * are fitted to the corpus and printed.
 """
 
 from __future__ import annotations

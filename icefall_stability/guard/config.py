@@ -25,8 +25,12 @@ _KINDS: dict[str, tuple[Any, str, str]] = {
 """For a setting's type: how a flag's word is read, and what it is called in the help and errors."""
 
 
-def _setting(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+def _setting(default: Any, help: str, flag: str | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "flag": flag})
+
+
+def _params_key(spec: Any) -> str:
+    return FLAG_PREFIX + (spec.metadata["flag"] or spec.name)
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,14 @@ class GuardConfig:
         "Train exactly as the stock loop does, and only report what the guard would have done.",
     )
     auto_resume: bool = _setting(
-        True, "Whether Guard.resume_unfinished goes on with an unfinished run of the same command."
+        True,
+        "Whether Guard.resume_unfinished goes on with a run of the same command. With 0 it starts"
+        " anew, and the earlier run's checkpoints are set aside.",
+    )
+    continue_run: bool = _setting(
+        False,
+        "Go on from the exp dir's latest checkpoint, also if its command had other flags.",
+        flag="continue",
     )
     grace_time: float = _setting(
         60.0,
@@ -166,7 +177,7 @@ class GuardConfig:
             default = int(spec.default) if isinstance(spec.default, bool) else spec.default
             alone: dict[str, Any] = {"nargs": "?", "const": True} if kind == "bool" else {}
             group.add_argument(
-                "--" + (FLAG_PREFIX + spec.name).replace("_", "-"),
+                "--" + _params_key(spec).replace("_", "-"),
                 type=partial(_parse, spec),
                 default=argparse.SUPPRESS,
                 metavar=_KINDS[kind][1],
@@ -187,7 +198,7 @@ class GuardConfig:
         (5, 5.0)
         """
         given = as_mapping(params)
-        flags = {FLAG_PREFIX + spec.name: spec.name for spec in fields(cls)}
+        flags = {_params_key(spec): spec.name for spec in fields(cls)}
         return cls(**{**settings, **{flags[key]: given[key] for key in flags if key in given}})
 
 

@@ -63,8 +63,8 @@ class Epochs:
         run, feed, steps_before = self._run, self._feed, self.steps_taken
         resumed = self._is_first and not self.steps_taken and run.state.progress.step > 0
         self._is_first = False
-        self._begin(resumed)
-        yield from self._with_epoch_files(feed.own_pass(loader))
+        goes_on = self._begin(resumed)
+        yield from self._with_epoch_files(feed.own_pass(loader, goes_on))
         if feed.drawn and self.steps_taken == steps_before and not resumed:
             return  # this was no training loop
         self._start.begin()
@@ -99,6 +99,8 @@ class Epochs:
 
     def finish(self, problem: str | None) -> None:
         """Give the verdict. There is no data left, so weights that fail end the run."""
+        if self._start.is_finished and not problem:
+            return self._job.finished()
         self._start.begin()
         with self._job.auditing():
             failure = Failure(Cause.REJECTED, problem, stops=True) if problem else None
@@ -107,15 +109,19 @@ class Epochs:
                 self._recovery.recover(failure, is_end=True, has_data=False)
         self._job.finished()
 
-    def _begin(self, resumed: bool) -> None:
+    def _begin(self, resumed: bool) -> bool:
+        """Returns whether this is the epoch in which a resumed run was cut off."""
         state, epoch = self._run.state, self._run.params.epoch
         make_up = state.make_up
-        if not (resumed and make_up.epoch == epoch):  # else it goes on where it was cut off
+        goes_on = resumed and make_up.epoch == epoch
+        if not goes_on:
             state.epoch_began_at = state.progress.step
             make_up.epoch, make_up.passes, make_up.drawn = epoch, 0, 0
         self._learn_first_epoch(epoch)
+        self._start.named_files.put_back()
         self._run.emit(events.Running(state.progress.step))
         self._write_epochs_regained()
+        return goes_on
 
     def _begin_further_pass(self) -> bool:
         """Returns whether there are steps to make up."""
@@ -134,6 +140,7 @@ class Epochs:
             return None
         failure = self._verdict.give(run.exp_dir / f"epoch-{run.params.epoch}.pt")
         if not failure:
+            self._start.named_files.release()
             self._job.finished()
         return failure
 

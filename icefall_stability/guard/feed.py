@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import events
 from .bad_cuts import BadCuts
@@ -13,9 +13,15 @@ from .compute.agreement import Agreement
 from .data.batch import CutBatch, describe
 from .data.dataset import Findings
 from .data.loader import Loaders
-from .data.position import restore_sampler, sampler_of, sampler_state
+from .data.position import restore_position, sampler_of, sampler_state
 from .data.quarantine import KeptOut
 from .run import Run
+
+
+class _Place(NamedTuple):
+    sampler_state: Mapping[str, Any] | None
+    by_the_guard: bool
+    """The guard has loaded the checkpoint, and has sent the script into its epoch."""
 
 
 class Feed:
@@ -30,32 +36,44 @@ class Feed:
         """The manifest's IDs of the latest batch's cuts."""
         self.drawn = 0
         """Batches of this epoch's own pass."""
-        self.start_at: Mapping[str, Any] | None = None
-        """A sampler's state, for the next epoch that begins."""
+        self.is_open = False
+        """The script takes its batches from here, so that their place is known."""
+        self._place: _Place | None = None
         self._sampler: Any = None
         self._listed_met: set[str] | None = set()
         """The user's quarantine entries that have matched a cut. None after a whole epoch."""
 
-    def own_pass(self, loader: Any) -> Iterator[Any]:
-        """The epoch as the script has asked for it, unless a restart finds it over."""
-        run, start_at = self._run, self.start_at
-        self.start_at, self.drawn = None, 0
-        if run.state.make_up.passes:
+    def go_on_at(self, sampler_state: Mapping[str, Any] | None, by_the_guard: bool) -> None:
+        """Have the next epoch go on where a saved run was, if it is the epoch that run was in."""
+        self._place = _Place(sampler_state, by_the_guard)
+
+    def own_pass(self, loader: Any, goes_on: bool) -> Iterator[Any]:
+        """The epoch as the script has asked for it.
+
+        Args:
+          goes_on: It is the epoch in which the run was cut off.
+        """
+        run, state, place, sampler = self._run, self._run.state, self._place, sampler_of(loader)
+        self._place, self._sampler, self.drawn = None, None, 0
+        if state.make_up.passes:
             yield from self.further_pass(loader)
             return
-        sampler = sampler_of(loader)
-        if start_at and sampler is not None:
-            restore_sampler(sampler, start_at)
-        self._sampler = None
+        if place and place.by_the_guard and goes_on and state.epoch_is_over:
+            return
+        if state.epoch_is_over or not goes_on:
+            state.epoch_batches, state.epoch_is_over = 0, False
+        skip = self._find_place(sampler, place) if place else 0
         try:
-            for batch, findings in self._loaders.iterate(loader, self._kept_out()):
+            for batch, findings in self._loaders.iterate(loader, self._kept_out(), skip):
                 self.drawn, self._sampler = self.drawn + 1, sampler
+                state.epoch_batches += 1
                 yield self._hand_over(batch, findings)
         except Exception as error:
             if run.config.watch_only:
                 words = f"The cut that does not load is left out. {describe(error)}"
-                run.emit(events.LoadFailed(run.state.progress.step, words, rank=run.ranks.rank))
+                run.emit(events.LoadFailed(state.progress.step, words, rank=run.ranks.rank))
             raise
+        state.epoch_is_over = True
 
     def further_pass(self, loader: Any) -> Iterator[Any]:
         """The loader again, in a new order, until no step is owed."""
@@ -92,6 +110,17 @@ class Feed:
             return
         if unmet := sorted(listed.difference(*run.ranks.gather(met))):
             run.emit(events.UnknownCuts(run.state.progress.step, cut_ids=unmet))
+
+    def _find_place(self, sampler: Any, place: _Place) -> int:
+        """Restore the sampler if that can be done. Otherwise return how many batches to skip."""
+        count = self._run.state.epoch_batches
+        # A script that loads a checkpoint, and has no such sampler, may skip batches by itself.
+        is_our_job = place.by_the_guard or (count and sampler is not None)
+        if self._run.config.watch_only or not is_our_job:
+            return 0
+        return (
+            0 if sampler is not None and restore_position(sampler, place.sampler_state) else count
+        )
 
     def _kept_out(self) -> KeptOut:
         state = self._run.state

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import signal
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -79,6 +80,9 @@ class Guard:
       listeners: Each is called on this rank with every event. One that fails is only logged, and
         one that takes over a second is left to catch up on a thread of its own.
       tb_writer: The script's ``SummaryWriter``, for the guard's curves and events.
+      extra_state: Objects of yours that have ``state_dict()`` and ``load_state_dict()``, by name.
+        The checkpoints that the guard writes hold each one's state under its name, and
+        :meth:`resume_unfinished` restores it. It is asked for within :meth:`step` too.
 
     >>> import tempfile
     >>> model = nn.Linear(2, 1)
@@ -108,6 +112,7 @@ class Guard:
         select_rows: SelectRows | None = None,
         listeners: Iterable[Callable[[Event], None]] = (),
         tb_writer: Any = None,
+        extra_state: Mapping[str, Any] | None = None,
     ) -> None:
         bare, compiled, group = unwrapped(model)
         check_optimizer(optimizer, config)
@@ -116,10 +121,13 @@ class Guard:
         check_model(bare, ranks.world_size)
         params = IcefallParams(params)
         self._select_rows = select_rows
-        self._in_batches = False
         self._to_replay = replay.load(config.replay) if config.replay else None
         if self._to_replay and "batch_idx_train" in params.values:  # schedules follow it
             params.values["batch_idx_train"] = self._to_replay["step"] - 1
+
+        if params.values.get("print_diagnostics"):  # a few steps, which are no part of the run
+            self._scratch = tempfile.TemporaryDirectory()
+            exp_dir = self._scratch.name
 
         schedule = Schedule(optimizer, scheduler, config.step_scheduler)
         run = self._run = Run(
@@ -153,9 +161,14 @@ class Guard:
         # Watching the model, and recovering from its failures.
         records = FailureRecords(ranks, forward, run.folder)
         restorer = self._restorer = Restorer(
-            run=run, model=bare, model_avg=model_avg, optimizer=self._optimizer, schedule=schedule
+            run=run,
+            model=bare,
+            model_avg=model_avg,
+            optimizer=self._optimizer,
+            schedule=schedule,
+            extra_state=extra_state or {},
         )
-        snapshots = self._snapshots = Snapshots(run, restorer)
+        snapshots = self._snapshots = Snapshots(run, restorer, self._feed)
         reference = Reference(run, select_rows)
         auditor = self._auditor = Auditor(
             run=run, forward=forward, scorer=scorer, reference=reference, snapshots=snapshots
@@ -244,6 +257,11 @@ class Guard:
         """How many rollbacks the run has had, restarts included."""
         return len(self._run.state.ledger.rollbacks)
 
+    @property
+    def is_leaving(self) -> bool:
+        """Whether a signal has asked this process to save and exit before its next batch."""
+        return self._job.signal is not None
+
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Iterate a DataLoader without its unreadable and quarantined cuts.
 
@@ -271,8 +289,8 @@ class Guard:
         if self._to_replay:
             yield from loader
             return
-        self._start.claim_exp_dir()
-        self._in_batches = True
+        self._start.keep_earlier_records()
+        self._feed.is_open = True
         try:
             with self._reporting_errors():
                 try:
@@ -283,7 +301,7 @@ class Guard:
                 except RankLeaves:
                     self._leave(between_steps=False)
         finally:
-            self._in_batches = False
+            self._feed.is_open = False
 
     def step(self, batch: Any, loss_fn: LossFn, *, update: bool | None = None) -> Step:
         """Train on one batch: forward, backward, scaler, optimizer, scheduler and ``zero_grad``.
@@ -321,7 +339,7 @@ class Guard:
         rows = CutBatch(batch, self._select_rows, self._feed.origins)
         try:
             self._start.begin(in_step=True)
-            if job.signal and not self._in_batches:
+            if job.signal and not self._feed.is_open:
                 self._leave(between_steps=True)
             if self._epochs.only_wants_loss_fn:
                 return self._step.take_loss_fn(rows, loss_fn)
@@ -504,14 +522,18 @@ class Guard:
         self._run.publish_state()
 
     def resume_unfinished(self) -> bool:
-        """If the exp dir holds an unfinished run of this same command, go on with it.
+        """If the exp dir holds a run of this same command, go on with it.
 
         Call it last before the loop over ``range(params.start_epoch, ...)``. From the run's
-        furthest intact checkpoint it restores the guard, all that the guard was given, and
-        ``params.start_epoch``. The next :meth:`batches` restores its loader's sampler.
+        furthest intact checkpoint or snapshot it restores the guard, all that the guard was given,
+        and ``params.start_epoch``. The next :meth:`batches` goes on at the next batch. For a run
+        that has finished, that range is empty. Checkpoints that lie beyond the start are set aside.
 
         Returns:
           Whether there was such a run.
+
+        Raises:
+          InputError: The exp dir holds another command's run, and this one names no start.
 
         >>> import tempfile
         >>> from icefall_stability import save_checkpoint
@@ -538,9 +560,12 @@ class Guard:
         if self._epochs.steps_taken % _HEARTBEAT_EVERY == 0:
             run.emit(events.Heartbeat(run.state.progress.step))
         self._start.write_ledger()
+        if run.params.is_due("save_every_n", run.state.progress.step):
+            self._start.named_files.put_back()
         if self._optimizer.refresh():  # a module was added, which the newest snapshot lacks
             self._forward.buffers = BuffersAndRng(self._forward.model, self._optimizer.device)
             self._agreement.snapshot_gone = True
+            run.state.signature = self._optimizer.signature()
         elif run.ranks.rank == 0:
             self._agreement.snapshot_gone = self._snapshots.newest_is_gone()
 
@@ -552,7 +577,7 @@ class Guard:
         """
         run, mine = self._run, None
         if between_steps:
-            mine = (self._job.signal, self._feed.position() if self._in_batches else None)
+            mine = (self._job.signal, self._feed.position() if self._feed.is_open else None)
             with contextlib.suppress(RankLeaves):
                 self._agreement.end_of_data(leaves=True)
         signalled = [(rank, *got) for rank, got in enumerate(run.ranks.gather(mine)) if got]
@@ -566,6 +591,7 @@ class Guard:
             step, name = run.state.progress.step, signal.Signals(number).name
             run.publish_state()
             run.emit(events.Signalled(step, signal=name, rank=rank))
+            self._start.named_files.put_back()
             has_trained = step != self._start.began_at
             save_to_leave(run, self._restorer, name, position, has_trained)
             run.ranks.gather(None)  # a launcher ends rank 0 as soon as another has left

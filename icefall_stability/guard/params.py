@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -12,18 +10,9 @@ from typing import Any
 
 from ..checkpoint.io import PARTS
 from ..err import as_mapping, rate_key
-from .config import FLAG_PREFIX
 
-COMMAND_LINE = "command line"
-"""Its key among the settings."""
-
+PLAIN = (bool, int, float, str, PurePath, type(None))
 _REWOUND = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
-_PLAIN = (bool, int, float, str, PurePath, type(None))
-_NO_SETTING = re.compile(
-    rf"^({FLAG_PREFIX}|best_|cur_|master_|local_rank$|batch_idx_|(train|valid)_loss$|exp_dir$)"
-    r"|(^|_)(port|job_?id|host(name)?)$"
-)
-"""Entries that differ between two starts of one run."""
 
 
 class IcefallParams:
@@ -53,6 +42,11 @@ class IcefallParams:
         planned = self.values.get("num_epochs")
         return None if planned is None or self.epoch is None else planned - self.epoch
 
+    def is_last_epoch(self, epoch: int | None, first_epoch: int | None) -> bool:
+        """Whether it is surely the last. A script that counts from 0 ends one sooner."""
+        planned = self.values.get("num_epochs")
+        return None not in (planned, epoch) and epoch >= planned - (first_epoch == 0)
+
     def is_due(self, period_key: str, step: int) -> bool:
         """Whether icefall saves, or averages, after this step."""
         period = self.values.get(period_key)
@@ -68,25 +62,15 @@ class IcefallParams:
 
     def plain_entries(self, *more: type) -> dict[str, Any]:
         """Those that a snapshot holds, and those of further types."""
-        kinds = (*_PLAIN, *more)
+        kinds = (*PLAIN, *more)
         return {k: v for k, v in self.values.items() if isinstance(v, kinds) and k not in PARTS}
 
-    def settings(self) -> dict[str, Any]:
-        """Before the first step: what tells this command from another."""
-        entries = self.plain_entries().items()
-        found = ((key, value) for key, value in entries if not _NO_SETTING.search(str(key)))
-        settings = {key: str(v) if isinstance(v, PurePath) else v for key, v in found}
-        flags = (word[2:].partition("=")[0] for word in sys.argv if word.startswith("--"))
-        if any(flag.replace("-", "_") in self.values for flag in flags):  # so they are the script's
-            settings[COMMAND_LINE] = shlex.join(sys.argv)
-        return settings
-
-    def go_on_from(self, checkpoint: Mapping[str, Any], ends_epoch: bool) -> None:
+    def go_on_from(self, checkpoint: Mapping[str, Any], next_epoch: bool) -> None:
         """Set what icefall's ``load_checkpoint_if_available`` sets."""
         keys = (*_REWOUND, "batch_idx_train")
         self.values.update({key: checkpoint[key] for key in keys if key in checkpoint})
         if "cur_epoch" in checkpoint:
-            self.values["start_epoch"] = checkpoint["cur_epoch"] + ends_epoch
+            self.values["start_epoch"] = checkpoint["cur_epoch"] + next_epoch
 
     def rewind(self, step: int, snapshot: Mapping[str, Any]) -> None:
         """Put back the count of batches, and the best losses."""
@@ -95,9 +79,13 @@ class IcefallParams:
             self.batch_idx_train = self.batch_idx_train and step
         self.values.update({k: snapshot[k] for k in _REWOUND if k in self.values and k in snapshot})
 
-    def start_flags(self, step: int, checkpoint: Mapping[str, Any]) -> dict[str, str]:
-        """For ``checkpoint-<step>.pt``. Older scripts can start only at an epoch's beginning."""
-        if "start_epoch" in self.values and "start_batch" not in self.values:
+    def start_flags(
+        self, step: int, checkpoint: Mapping[str, Any], goes_on_by_itself: bool
+    ) -> dict[str, str]:
+        """The flags by which the script goes on from ``checkpoint-<step>.pt``, the latest."""
+        if "start_batch" not in self.values and goes_on_by_itself:
+            return {"--guard-continue": "1"}
+        if "start_batch" not in self.values and "start_epoch" in self.values:
             return {"--start-epoch": str(checkpoint.get("cur_epoch", self.values["start_epoch"]))}
         return {"--start-batch": str(step)}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import events
 from ..distributed import RankGroup
-from .config import GuardConfig
+from .config import FLAG_PREFIX, GuardConfig
 from .params import IcefallParams
 from .reporting.listeners import Listener, Listeners
 from .state import State
@@ -62,6 +62,12 @@ class Run:
     def short_id(self) -> str:
         """What the names of this run's files begin with."""
         return self.state.ledger.run[:8]
+
+    @property
+    def goes_on_by_itself(self) -> bool:
+        """Whether the script calls ``resume_unfinished``, and only a flag could turn that off."""
+        has_flag = f"{FLAG_PREFIX}auto_resume" in self.params.values
+        return bool(self.state.launch.settings) and (self.config.auto_resume or has_flag)
 
     def emit(self, event: events.Event) -> None:
         """Pass an event to the listeners. Under ``watch_only`` a remedy is told as a ``would``."""

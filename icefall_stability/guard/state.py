@@ -59,6 +59,8 @@ class Launch:
     settings: Mapping[str, Any] = field(default_factory=dict)
     began: float = 0.0
     """When that command first started, in seconds since 1970."""
+    earlier: tuple[Mapping[str, Any], ...] = ()
+    """The settings of the commands before it in this exp dir."""
 
 
 @dataclass
@@ -103,6 +105,12 @@ class State:
     """0 or 1, once it is known from which the script counts its epochs."""
     epoch_began_at: int = 0
     """The step at which this epoch began. The cuts that were blamed by then are on probation."""
+    epoch_batches: int = 0
+    """Batches that the script has been given in the loader's own pass of this epoch."""
+    epoch_is_over: bool = False
+    """That pass has ended."""
+    signature: str = ""
+    """A checksum of the trained parameters' shapes, by which another model or stage is known."""
     launch: Launch = field(default_factory=Launch)
 
     @property

@@ -93,7 +93,7 @@ class Updater:
         state = self._run.state
         step, base_lr = state.progress.step, state.ledger.base_lr
         if state.rates.has_moments and not found.has_moments:
-            self._run.emit(events.OptimizerNotRestored(step))
+            self._run.emit(events.OptimizerNotRestored(step, is_mended=False))
         before, now = state.rates.last_lr_ratio * base_lr, found.last_lr_ratio * base_lr
         if before > 0 and not before / LR_JUMP <= now <= before * LR_JUMP:
             self._run.emit(events.RateJumped(step, before=before, now=now))

@@ -6,10 +6,10 @@ import logging
 import re
 from pathlib import Path
 
-from .. import InputError, average_checkpoints, load_latest_checkpoint
+from .. import InputError, average_checkpoints, load_checkpoint, load_latest_checkpoint
 from .corpus import Corpus
 from .models import build_model
-from .progress import read_checkpoint, saved_settings
+from .progress import saved_settings
 from .recognizer import Recognizer
 from .settings import Settings
 from .tokens import load_tokenizer
@@ -17,7 +17,7 @@ from .tokens import load_tokenizer
 
 def load_average(corpus: Corpus, paths: list[Path]) -> Recognizer:
     """The average of these checkpoints, on the CPU."""
-    last = read_checkpoint(paths[-1])
+    last = load_checkpoint(paths[-1])
     if last.get("finetune_ckpt"):
         corpus = corpus.with_tokens_of(paths[-1].parent)
     tokenizer = load_tokenizer(corpus.tokenizer)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from lhotse import NumpyFilesWriter, load_manifest_lazy
 
-from .. import TrainingAborted, read_text
+from .. import TrainingAborted, load_checkpoint, read_text
 from ..testing import DeadLayer, Fault, inject
 from . import ranks
 from .corpus import SYNTHETIC, Corpus
@@ -25,7 +25,6 @@ from .files import write_manifest
 from .losses import Loss, Metrics
 from .models import build_model, build_optimizer, build_scheduler
 from .prepare import prepare
-from .progress import read_checkpoint
 from .recognizer import Recognizer
 from .scoring import error_rate
 from .settings import Settings, resolve
@@ -165,7 +164,7 @@ def _train_guarded(
     model.to(ranks.device())
     for epoch in range(1, settings.num_epochs + 1):
         if (exp_dir / f"epoch-{epoch}.pt").exists():
-            model.load_state_dict(read_checkpoint(exp_dir / f"epoch-{epoch}.pt")["model"])
+            model.load_state_dict(load_checkpoint(exp_dir / f"epoch-{epoch}.pt")["model"])
             outcome.valid_losses[epoch] = _dev_loss(model, corpus, settings)
     if outcome.ending == "finished":
         outcome.wer = _test_wer(model, corpus, settings)

@@ -9,9 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from .. import InputError, RankGroup, load_latest_checkpoint
+from .. import InputError, RankGroup, load_checkpoint
 from .corpus import Corpus
 from .files import VERSION, require_known_version
 from .settings import Settings
@@ -48,18 +46,16 @@ class Progress:
     of the checkpoint, and other machines cannot read it."""
     hidden_states: list[list[float]] = field(default_factory=lambda: [[]])
     """Zipformer's, one for each rank."""
+    untrained_loss: float | None = None
+    """The first validation's, unless the run fine-tunes."""
 
-    @classmethod
-    def of(cls, checkpoint: dict[str, Any]) -> Progress:
-        """Those that the guard writes have none: an epoch's file is at that epoch's end, and any
-        other starts its epoch again."""
-        ends_epoch = Path(checkpoint["filename"]).name.startswith("epoch-")
-        done = checkpoint["cur_epoch"] - (not ends_epoch)
-        return cls(**checkpoint.get("progress", {"epochs_done": done}))
+    def end_epoch(self, epoch: int) -> None:
+        self.epochs_done, self.batches_done, self.tot_loss = epoch, 0, {}
 
 
-def failure_to_learn(progress: Progress, untrained_loss: float | None, steps: int) -> str | None:
+def failure_to_learn(progress: Progress, steps: int) -> str | None:
     """What is wrong with a finished model that is no better than it was before training."""
+    untrained_loss = progress.untrained_loss
     limit = _LEARNT if steps >= _TIME_TO_LEARN else _HARMED
     is_stale = bool(progress.updates_since_validation)  # a signal has cut the last one short
     if untrained_loss is None or is_stale or progress.valid_loss < limit * untrained_loss:
@@ -99,28 +95,15 @@ def tokenizer_checksum(corpus: Corpus) -> int:
     return zlib.crc32(corpus.tokenizer.read_bytes())
 
 
-def starting_checkpoint(
+def named_checkpoint(
     exp_dir: Path, start_epoch: int | None, start_batch: int | None
 ) -> dict[str, Any] | None:
-    """The checkpoint that icefall's two flags name, or else the latest. All ranks call it."""
-    if start_batch is not None:
+    """The checkpoint that icefall's two flags name, if they name one. All ranks call it."""
+    if start_batch:
         path = exp_dir / f"checkpoint-{start_batch}.pt"
-    elif start_epoch is None:
-        return load_latest_checkpoint(exp_dir)
-    elif start_epoch == 1:
-        return None
-    else:
+    elif start_epoch and start_epoch > 1:
         path = exp_dir / f"epoch-{start_epoch - 1}.pt"
+    else:
+        return None
     logging.info(f"Loading checkpoint from {path}")
-    return RankGroup().on_rank_zero(lambda: read_checkpoint(path))
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        there = sorted(other.name for other in path.parent.glob("*.pt"))
-        raise InputError(f"There is no {path}. That folder has: {', '.join(there) or 'none'}.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=False)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is damaged ({error}). Choose another checkpoint.") from None
-    return {**checkpoint, "filename": str(path)}
+    return RankGroup().on_rank_zero(lambda: load_checkpoint(path))

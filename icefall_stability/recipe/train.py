@@ -13,18 +13,16 @@ from typing import Any
 
 import torch
 
-from .. import InputError, RankGroup, TrainingAborted, sole_writer
+from .. import InputError, RankGroup, load_latest_checkpoint, sole_writer
 from ..testing import Fault
 from . import ranks
 from .corpus import Corpus
 from .finetune import adopt_pretrained
 from .log import FILE_ONLY, logging_to
 from .progress import (
-    Progress,
     as_params,
-    failure_to_learn,
+    named_checkpoint,
     saved_settings,
-    starting_checkpoint,
     tokenizer_checksum,
 )
 from .settings import resolve
@@ -42,7 +40,7 @@ def train(
     console: bool = True,
     **given: Any,
 ) -> None:
-    """Train on a prepared work dir. Calling it again continues from the latest checkpoint.
+    """Train on a prepared work dir. The same call goes on with an unfinished run.
 
     Args:
       exp_dir: By default ``<work_dir>/exp``.
@@ -55,6 +53,7 @@ def train(
       given: Any fields of :class:`Settings`, and ``guard_<field>`` for any of ``GuardConfig``.
 
     Raises:
+      InputError: The exp dir holds a run with other settings, and ``guard_continue`` is not set.
       TrainingAborted: The guard has given up, or the model ends no better than untrained.
     """
     corpus, exp_dir = Corpus.load(work_dir), exp_dir or work_dir / "exp"
@@ -76,52 +75,46 @@ def _run(
         _check_same_data(corpus, group)
         log = exp_dir / "log" / "log-train"
         stack.enter_context(logging_to(log, group.rank, group.world_size, console))
-        checkpoint = starting_checkpoint(exp_dir, *start)
-        corpus, given = adopt_pretrained(corpus, exp_dir, checkpoint, given)
-        earlier = saved_settings(checkpoint, corpus) if checkpoint else {}
-        progress = Progress.of(checkpoint) if checkpoint else Progress()
-        on_gpu = ranks.device().type == "cuda"
         of_guard = {name: value for name, value in given.items() if name.startswith("guard_")}
         given = {name: value for name, value in given.items() if name not in of_guard}
-        settings = resolve(given, earlier, corpus, group.world_size, on_gpu)
+        start_epoch, start_batch = start
+        if start_epoch == 1 and not start_batch:
+            of_guard["guard_auto_resume"] = False
+        # Settings that are left out keep their values from the run so far.
+        checkpoint = latest = named_checkpoint(exp_dir, start_epoch, start_batch)
+        if checkpoint is None and of_guard.get("guard_auto_resume", True):
+            latest = load_latest_checkpoint(exp_dir)
+        corpus, given = adopt_pretrained(corpus, exp_dir, latest, given)
+        earlier = saved_settings(latest, corpus) if latest else {}
+        untrained_loss = latest.get("untrained_loss") if latest else None  # from before 0.2.0
+        settings = resolve(given, earlier, corpus, group.world_size, ranks.device().type == "cuda")
+        del latest
 
-        replays = bool(of_guard.get("guard_replay"))
-        if replays:
-            progress = Progress(updates_since_validation=0)
-        steps = checkpoint["batch_idx_train"] if checkpoint else 0
-        untrained_loss = checkpoint.get("untrained_loss") if checkpoint else None
-        if progress.epochs_done >= settings.num_epochs and not replays:
-            if progress.updates_since_validation is not None and (
-                problem := failure_to_learn(progress, untrained_loss, steps)
-            ):
-                raise TrainingAborted(f"The finished model in {exp_dir} has failed. {problem}")
-            logging.info(f"Already trained to epoch {progress.epochs_done}; see --num-epochs.")
-        else:
-            params = {
-                **as_params(settings, corpus),
-                **of_guard,
-                "exp_dir": str(exp_dir),
-                "world_size": group.world_size,
-                "start_batch": 0,
-                "start_epoch": progress.epochs_done + 1,
-                "cur_epoch": progress.epochs_done + 1,
-                "untrained_loss": untrained_loss,
-                "batch_idx_train": steps,
-            }
-            logging.info("Training started")
-            logging.info(json.dumps(params, indent=2, sort_keys=True), extra=FILE_ONLY)
-            logging.info(f"Device: {ranks.device()}")
-            logging.info(f"Settings for {corpus.hours:.2f} h of speech: {settings.as_flags()}")
-            writer = None
-            if settings.tensorboard and group.rank == 0:
-                from torch.utils.tensorboard import SummaryWriter
+        params = {
+            **as_params(settings, corpus),
+            **of_guard,
+            "exp_dir": str(exp_dir),
+            "world_size": group.world_size,
+            "start_batch": start_batch or 0,
+            "start_epoch": start_epoch or 1,
+            "batch_idx_train": 0,
+        }
+        logging.info("Training started")
+        logging.info(json.dumps(params, indent=2, sort_keys=True), extra=FILE_ONLY)
+        logging.info(f"Device: {ranks.device()}")
+        logging.info(f"Settings for {corpus.hours:.2f} h of speech: {settings.as_flags()}")
+        writer = None
+        if settings.tensorboard and group.rank == 0:
+            from torch.utils.tensorboard import SummaryWriter
 
-                writer = stack.enter_context(SummaryWriter(str(exp_dir / "tensorboard")))
-            trainer = Trainer(settings, corpus, params, progress, checkpoint, faults, writer)
-            del checkpoint
-            size = sum(map(torch.numel, trainer.model.parameters()))
-            logging.info(f"Number of model parameters: {size}")
-            trainer.run()
+            writer = stack.enter_context(SummaryWriter(str(exp_dir / "tensorboard")))
+        trainer = Trainer(settings, corpus, params, checkpoint, faults, writer)
+        del checkpoint
+        progress = trainer.progress
+        progress.untrained_loss = progress.untrained_loss or untrained_loss
+        size = sum(map(torch.numel, trainer.model.parameters()))
+        logging.info(f"Number of model parameters: {size}")
+        trainer.run()
         if settings.finetune_ckpt and progress.best_epoch and not progress.best_step:
             logging.warning(f"No validation loss was under that of {settings.finetune_ckpt}.")
         logging.info("Done!")

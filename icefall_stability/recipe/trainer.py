@@ -6,13 +6,14 @@ import logging
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from .. import RankGroup, StabilityError, Step, WarmupAnneal, check_grad_scale, save_checkpoint
+from .. import RankGroup, Step, WarmupAnneal, check_grad_scale, save_checkpoint
 from ..testing import Fault, inject
 from . import ranks
 from .corpus import Corpus
@@ -42,16 +43,15 @@ class Trainer:
         settings: Settings,
         corpus: Corpus,
         params: dict[str, Any],
-        progress: Progress,
         checkpoint: dict[str, Any] | None,
         faults: Sequence[Fault] = (),
         writer: Any = None,
     ) -> None:
-        self.settings, self.params, self.progress = settings, params, progress
+        self.settings, self.params, self.progress = settings, params, Progress()
         self.exp_dir = Path(params["exp_dir"])
         self.group = RankGroup()
         self.writer = writer
-        self.is_leaving = False
+        self._is_in_step = False
         tokenizer = load_tokenizer(corpus.tokenizer)
         self.loss = Loss(settings.loss, tokenizer)
         torch.manual_seed(settings.seed)
@@ -75,19 +75,28 @@ class Trainer:
             self.scaler,
             params,
             tb_writer=writer,
-            listeners=[self._on_event],
+            extra_state={"progress": self},
         )
         self.guard.resume(checkpoint)
+        self.guard.resume_unfinished()
+        if (
+            self.progress.epochs_done < params["start_epoch"] - 1
+        ):  # from the guard's file of an epoch
+            self.progress.end_epoch(params["start_epoch"] - 1)
+        params["cur_epoch"] = params["start_epoch"]
         self.faults = faults
 
     def run(self) -> None:
         """Train up to the last epoch."""
         progress = self.progress
-        if self._missed_validation():
+        epochs = range(self.params["start_epoch"], self.settings.num_epochs + 1)
+        if not epochs:
+            logging.info(f"Already trained to epoch {progress.epochs_done}; see --num-epochs.")
+        elif self._missed_validation() and not self.params.get("guard_replay"):
             self._validate()
             if not self.params["batch_idx_train"] and not self.settings.finetune_ckpt:
-                self.params["untrained_loss"] = progress.valid_loss
-        for epoch in range(progress.epochs_done + 1, self.settings.num_epochs + 1):
+                progress.untrained_loss = progress.valid_loss
+        for epoch in epochs:
             self.params["cur_epoch"] = self.train_dl.dataset.epoch = epoch
             self.train_dl.sampler.set_epoch(epoch - 1)
             if not isinstance(self.scheduler, WarmupAnneal):
@@ -95,27 +104,29 @@ class Trainer:
             self._train_one_epoch(epoch)
             if progress.updates_since_validation:
                 self._validate()
-            progress.epochs_done, progress.batches_done, progress.tot_loss = epoch, 0, {}
-            if not self._save(f"epoch-{epoch}.pt") and epoch == self.settings.num_epochs:
-                raise StabilityError(
-                    f"The last epoch could not be saved in {self.exp_dir}. Free some disk space"
-                    " and run the same command again."
-                )
-        untrained_loss, steps = self.params["untrained_loss"], self.params["batch_idx_train"]
-        self.guard.finish(failure_to_learn(progress, untrained_loss, steps))
+            progress.end_epoch(epoch)
+            self._save(f"epoch-{epoch}.pt")
+        self.guard.finish(failure_to_learn(progress, self.params["batch_idx_train"]))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The ``progress`` entry of the checkpoints that the guard writes."""
+        progress = replace(self.progress, hidden_states=[self.hidden.state()])
+        if self._is_in_step:  # it is a snapshot, and the loop has yet to count that step
+            progress.batches_done += 1
+            progress.batches_seen += 1
+            progress.updates_since_validation = (progress.updates_since_validation or 0) + 1
+        return vars(progress)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress = Progress(**state)
+        states = self.progress.hidden_states
+        self.hidden.load(states[self.group.rank % len(states)])
 
     def _missed_validation(self) -> bool:
         """The first one, or one that a signal has cut short."""
         since = self.progress.updates_since_validation
         due_after = self.settings.valid_interval if self.progress.batches_done else 1
         return since is None or since >= due_after
-
-    def _on_event(self, event: Any) -> None:
-        """After a signal the guard saves ``params`` in a checkpoint, and exits."""
-        if event.kind == "signal":
-            self.is_leaving = True
-            ours = {**vars(self.progress), "hidden_states": [self.hidden.state()]}
-            self.params["progress"] = ours
 
     def _train_one_epoch(self, epoch: int) -> None:
         settings, progress = self.settings, self.progress
@@ -171,7 +182,9 @@ class Trainer:
         )
         self.params["batch_idx_train"] += 1
         number = self.progress.batches_seen + 1
+        self._is_in_step = True
         step = self.guard.step(*inject(self.faults, number, batch, self.loss))
+        self._is_in_step = False
         self.progress.batches_seen = number
         check_grad_scale(self.scaler, batch_idx, params=self.params)
         return step
@@ -212,8 +225,8 @@ class Trainer:
         self.model.eval()
         mine = self.guard.validate(self.valid_dl, self.loss)
         self.model.train()
-        if any(self.group.gather(self.is_leaving)):
-            return  # it was cut short, and is still due
+        if any(self.group.gather(self.guard.is_leaving)):
+            return  # a signal has cut it short, and it is still due
         progress.updates_since_validation = 0
         info = sum(map(Metrics, self.group.gather(dict(mine or {}))), Metrics())
         logging.info(f"Epoch {epoch}, validation: {info}")
@@ -237,11 +250,11 @@ class Trainer:
             for name, value in scalars.items():
                 self.writer.add_scalar(prefix + name, value, self.params["batch_idx_train"])
 
-    def _save(self, name: str, keep_last_k: int | None = None) -> bool:
+    def _save(self, name: str, keep_last_k: int | None = None) -> None:
         progress = self.progress
         progress.hidden_states = self.group.gather(self.hidden.state())
         best = {"best_valid_loss": progress.best_loss, "best_valid_epoch": progress.best_epoch}
-        return self.group.on_rank_zero(
+        self.group.on_rank_zero(
             lambda: save_checkpoint(
                 self.exp_dir / name,
                 self.model,
@@ -262,10 +275,13 @@ class Trainer:
             "scheduler": self.scheduler,
             "grad_scaler": self.scaler,
         }
-        if self.progress.batches_done:
-            owners["sampler"] = self.train_dl.sampler
         for key, owner in owners.items():
             if owner is not None and checkpoint.get(key):
                 owner.load_state_dict(checkpoint[key])
-        states = self.progress.hidden_states
-        self.hidden.load(states[self.group.rank % len(states)])
+        if "progress" in checkpoint:
+            self.load_state_dict(checkpoint["progress"])
+        ends_epoch = Path(checkpoint["filename"]).name.startswith("epoch-")
+        if not ends_epoch and checkpoint.get("sampler"):
+            self.train_dl.sampler.load_state_dict(checkpoint["sampler"])
+        self.params["start_epoch"] = checkpoint["cur_epoch"] + ends_epoch
+        self.params["batch_idx_train"] = checkpoint["batch_idx_train"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,6 +60,10 @@ class Optimizer:
             kinds = {(p.dtype, p.device) for p in self.parameters}
             self._norm_is_torchs = kinds == {(torch.float32, self.device)}
         return changed
+
+    def signature(self) -> str:
+        """A checksum of the trained parameters' shapes."""
+        return f"{zlib.crc32(str([tuple(p.shape) for p in self.parameters]).encode()):08x}"
 
     def moments(self) -> list[Tensor]:
         """The optimizer's state, as far as it is numbers on the device."""

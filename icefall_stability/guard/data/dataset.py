@@ -38,6 +38,7 @@ _STORAGE_ERRORS = tuple(
         *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE),
         *(errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ECONNREFUSED),
         *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
+        *(errno.ESHUTDOWN, errno.ECONNABORTED, errno.ENETRESET, errno.ENOLINK),
     )
 )
 """Errors that pass, as from a network file system, an object store or a busy host."""

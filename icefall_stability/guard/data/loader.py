@@ -27,13 +27,14 @@ class _Counted:
     """One of lhotse's samplers, whose state is its count of batches. While the user has a
     batch, that count is set back by what the workers have fetched ahead."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Any, skip: int = 0) -> None:
         self._sampler = sampler
+        self._skip = skip
         self._counts: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
         self._counts.clear()
-        for cuts in self._sampler:
+        for cuts in itertools.islice(self._sampler, self._skip, None):
             self._counts.append(copy.copy(self._sampler.diagnostics.current_epoch_stats))
             yield cuts
 
@@ -81,18 +82,24 @@ class Loaders:
         self._select_rows = select_rows
         self._twins: Any = weakref.WeakKeyDictionary()
 
-    def iterate(self, loader: Any, kept_out: KeptOut) -> Iterator[tuple[CutBatch, Findings]]:
-        """Each batch, with what loading it has shown."""
+    def iterate(
+        self, loader: Any, kept_out: KeptOut, skip: int = 0
+    ) -> Iterator[tuple[CutBatch, Findings]]:
+        """Each batch from number ``skip`` on, with what loading it has shown."""
         if not self._forgives:
             return self._unpack(self._fetch(loader))
-        if _has_twin(loader):
+        if skip and _can_skip_unloaded(loader):
+            loader, dataset = _twin(loader, _Counted(loader.sampler, skip))
+            dataset.keep_out(kept_out)
+            skip = 0
+        elif _has_twin(loader):
             if loader not in self._twins or _is_outdated(kept_out, *self._twins[loader]):
                 self._twins[loader] = _twin(loader)
             loader, dataset = self._twins[loader]
             dataset.keep_out(kept_out)
         sampler: Any = getattr(loader, "sampler", None)
         batches = self._fetch(loader)
-        return self._unpack(sampler.track(batches) if hasattr(sampler, "track") else batches)
+        return self._unpack(sampler.track(batches) if hasattr(sampler, "track") else batches, skip)
 
     def iterate_again(
         self, loader: Any, kept_out: KeptOut, number: int, skip: int
@@ -113,13 +120,15 @@ class Loaders:
                 loader, dataset = _twin(loader, _Skipping(loader.sampler, skip) if draws else None)
                 dataset.keep_out(kept_out)
                 skip = 0 if draws else skip
-            yield from self._unpack(itertools.islice(self._fetch(loader), skip, None))
+            yield from self._unpack(self._fetch(loader), skip)
         finally:
             if epoch is not None:
                 sampler.set_epoch(epoch)
 
-    def _unpack(self, batches: Iterable[Any]) -> Iterator[tuple[CutBatch, Findings]]:
-        for batch in batches:
+    def _unpack(self, batches: Iterable[Any], skip: int = 0) -> Iterator[tuple[CutBatch, Findings]]:
+        for number, batch in enumerate(batches):
+            if number < skip:
+                continue
             found = batch.pop(FINDINGS, Findings()) if isinstance(batch, dict) else Findings()
             yield CutBatch(batch, self._select_rows, found.origins), found
 
@@ -127,6 +136,13 @@ class Loaders:
 def _is_outdated(kept_out: KeptOut, twin: DataLoader, dataset: ForgivingDataset) -> bool:
     """Workers that persist know the quarantine as it was. Those with the sampler must go on."""
     return twin.persistent_workers and twin.dataset is dataset and dataset.kept_out != kept_out
+
+
+def _can_skip_unloaded(loader: Any) -> bool:
+    """Whether its sampler is one of lhotse's that can pass over batches by drawing them."""
+    sampler = getattr(loader, "sampler", None)
+    is_lhotses = hasattr(sampler, "diagnostics") and not hasattr(sampler, "track")
+    return _has_twin(loader) and is_lhotses and not is_indexed(sampler)
 
 
 def _has_twin(loader: Any) -> bool:

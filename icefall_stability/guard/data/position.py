@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -24,11 +25,33 @@ def sampler_state(sampler: Any) -> Mapping[str, Any] | None:
         return None
 
 
-def restore_sampler(sampler: Any, state: Mapping[str, Any]) -> None:
-    try:
-        sampler.load_state_dict(dict(state))
-    except (AssertionError, LookupError, ValueError) as error:
-        logging.warning(
-            f"Stability guard: the sampler's state does not fit any more ({error!r}), so this epoch"
-            " starts from its beginning."
-        )
+def state_is_exact(sampler: Any) -> bool:
+    """Of a ``ZipSampler`` or a ``RoundRobinSampler`` over lhotse's own samplers it is not, since it
+    counts the batches that the workers have only fetched ahead."""
+    parts = getattr(sampler, "samplers", ())
+    return all(hasattr(part, "track") for part in parts)
+
+
+def restore_position(sampler: Any, state: Mapping[str, Any] | None) -> bool:
+    """Put a sampler where its saved state says. Returns False if it is at its epoch's start."""
+    if state and state_is_exact(sampler):
+        try:
+            sampler.load_state_dict(copy.deepcopy(dict(state)))
+            return True
+        except (AssertionError, LookupError, ValueError) as error:
+            logging.warning(
+                f"Stability guard: the sampler's state does not fit any more ({error!r}), so its"
+                " place in this epoch is found by counting batches."
+            )
+    elif state_is_exact(sampler) and _has_loaded_a_state(sampler):
+        return True
+    if hasattr(sampler, "allow_iter_to_reset_state"):
+        sampler.allow_iter_to_reset_state()
+    return False
+
+
+def _has_loaded_a_state(sampler: Any) -> bool:
+    """lhotse's samplers empty the state that they load, and keep its place for one ``iter()``."""
+    return bool(
+        getattr(sampler, "_just_restored_state", 0) or getattr(sampler, "consumed_batches", 0)
+    )

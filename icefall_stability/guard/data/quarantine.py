@@ -5,17 +5,17 @@ from __future__ import annotations
 import codecs
 import json
 import logging
-import os
 import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...err import InputError, check_version
 from ...events import CutFault
-from ...files import atomic_write, read_text
+from ...files import append_lines, atomic_write, read_stored, read_text
 
-VERSION = 2
+VERSION = 3
 FILENAME = "quarantine.txt"
 
 _FIRST_LINE = f"# icefall_stability quarantine, version {VERSION}"
@@ -23,10 +23,11 @@ _HEADER = (
     f"{_FIRST_LINE}\n"
     "# One cut ID a line; these are kept out of training. Edits count from the next start.\n"
     '# Write an ID with a # or a line break in it as a JSON string: "take #2".\n'
+    "# The guard may release the lines that end in its [checksum]. Any other line is yours.\n"
 )
 _VERSION_NOTE = re.compile(r"icefall_stability quarantine, version (\d+)")
 _COMMENT = re.compile(r"(?:^|\s+)#\s*")
-_GUARDS_COMMENT = re.compile(r"(\w+), step (\d+), ([\d.]+) s\.? ?(.*)")
+_GUARDS_COMMENT = re.compile(rf"({'|'.join(CutFault)}), step (\d+), (\d+\.\d\d) s\.(?: (.*))?")
 _SEEN_IN_LOADING = (CutFault.UNREADABLE, CutFault.BAD_NOISE, CutFault.NON_FINITE_INPUT)
 
 
@@ -58,8 +59,8 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_comment(cls, comment: str) -> Entry:
-        if match := _GUARDS_COMMENT.match(comment):
-            return cls(match[1], int(match[2]), float(match[3]), match[4])
+        if match := _GUARDS_COMMENT.fullmatch(comment):
+            return cls(match[1], int(match[2]), float(match[3]), match[4] or "")
         return cls(detail=comment)
 
     def __str__(self) -> str:
@@ -134,17 +135,17 @@ class QuarantineFile:
 
     def read(self, known: Mapping[str, Entry]) -> Mapping[str, Entry]:
         """The file's entries. A missing file is written anew from ``known``."""
-        if not self.path.is_file():
+        try:
+            return {cut_id: entry for _, cut_id, entry in self._lines() if cut_id is not None}
+        except (FileNotFoundError, NotADirectoryError):
             self.edit(add=known)
             return known
-        lines = self._lines()
-        return {cut_id: Entry.from_comment(note) for _, cut_id, note in lines if cut_id is not None}
 
     def edit(self, add: Mapping[str, Entry], drop: Collection[str] = ()) -> None:
         """Edit the file as it is now, so that what the user wrote in it stays."""
         if not (add or drop):
             return
-        new = [_line(cut_id, str(entry)) for cut_id, entry in add.items()]
+        new = [_line(cut_id, entry) for cut_id, entry in add.items()]
         try:
             if not self.path.exists():
                 lines = _HEADER.splitlines()
@@ -157,48 +158,65 @@ class QuarantineFile:
         except (OSError, ValueError, InputError) as error:
             logging.error(f"Could not update {self.path}: {error}")
 
-    def _lines(self) -> Iterator[tuple[str, str | None, str]]:
-        """Each line as the present version has it, with its cut ID and its comment."""
-        version = 1
+    def _lines(self) -> Iterator[tuple[str, str | None, Entry]]:
+        """Each line as the present version has it, with its cut ID and its entry."""
+        version = 0  # the guard's own files begin with their version
         for number, line in enumerate(self._text().splitlines(), start=1):
-            cut_id, note = _split(line)
-            if not cut_id and (stated := _VERSION_NOTE.match(note)):
-                version = int(stated[1])
-                check_version(version, VERSION, str(self.path))
-            elif not cut_id.startswith('"'):
-                yield line, cut_id or None, note
-            elif version == 1:  # it had no quoting
-                yield _line(cut_id, note), cut_id, note
-            elif (quoted := _unquote(line)) is not None:
-                yield line, *quoted
-            else:
-                raise InputError(
-                    f"{self.path}:{number}: {line.strip()} begins with a quote, but is not one "
-                    'JSON string. Write it as "take #2", and any comment after a #.'
-                )
+            cut_id, comment = _split(line)
+            if not cut_id:
+                if stated := _VERSION_NOTE.match(comment):
+                    version = int(stated[1])
+                    check_version(version, VERSION, str(self.path))
+                else:
+                    yield line, None, Entry()
+                continue
+            if cut_id.startswith('"') and version >= 2:  # version 1 had no quoting
+                if (quoted := _unquote(line)) is None:
+                    raise InputError(
+                        f"{self.path}:{number}: {line.strip()} begins with a quote, but is not one"
+                        ' JSON string. Write it as "take #2", and any comment after a #.'
+                    )
+                cut_id, comment = quoted
+            entry = _entry(cut_id, comment, version)
+            yield (line if version == VERSION else _line(cut_id, entry)), cut_id, entry
 
     def _text(self) -> str:
         try:
-            return read_text(self.path)
+            return read_stored(self.path, read_text)
         except UnicodeDecodeError as error:
             raise InputError(f"{self.path} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
     def _append(self, lines: list[str]) -> bool:
         """It costs the same for any length of file, but needs this version, in UTF-8."""
-        with open(self.path, "rb+") as file:
+        with open(self.path, "rb") as file:
             if file.readline().removeprefix(codecs.BOM_UTF8).strip() != _FIRST_LINE.encode():
                 return False
-            file.seek(-1, os.SEEK_END)
-            file.write(_encode(lines if file.read(1) == b"\n" else ["", *lines]))
+        append_lines(self.path, _encode(lines))
         return True
+
+
+def _entry(cut_id: str, comment: str, version: int) -> Entry:
+    """A line is the guard's only if its checksum fits, so one that was edited or copied is not."""
+    if version in (1, 2):  # they had no checksum
+        return Entry.from_comment(comment)
+    text, _, checksum = comment.rpartition(" ")
+    return (
+        Entry.from_comment(text) if checksum == _checksum(cut_id, text) else Entry(detail=comment)
+    )
+
+
+def _checksum(cut_id: str, comment: str) -> str:
+    return f"[{zlib.crc32(f'{cut_id} {comment}'.encode(errors='replace')):08x}]"
 
 
 def _encode(lines: list[str]) -> bytes:
     return "\n".join([*lines, ""]).encode(errors="replace")
 
 
-def _line(cut_id: str, note: str) -> str:
-    name = str(cut_id)
+def _line(cut_id: str, entry: Entry) -> str:
+    name, note = str(cut_id), str(entry)
+    if entry.reason is not None:
+        note += f" {_checksum(name, note)}"
     printable = name.isprintable()
     if not (printable and name and name[0] != '"' and _split(name) == (name, "")):
         name = json.dumps(name, ensure_ascii=not printable)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from ...events import Cause
+from ...files import Unreadable
 from ..compute.forward import Forward
 from ..compute.scorer import Scorer
 from ..compute.tensors import first_non_finite, total_norm
@@ -111,14 +112,13 @@ class Auditor:
             best = state.best_losses if self.best_is_lost else measure()
         return Comparison(present, best, highest_loss=state.progress.alarms.loss.highest_mean)
 
-    def unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
-        """The cuts of the oldest of the latest batches that the best weights fit worst."""
-        ranks, names = self._run.ranks, []
-        if ranks.rank in comparison.unfamiliar_ranks():
-            losses = comparison.best.latest[ranks.rank]
-            samples = list(self._latest)[-len(losses) :]
-            limit = min(comparison.screening_limit(), max(losses))
-            names = next(s for s, loss in zip(samples, losses) if loss >= limit).batch.all_names()
+    def first_unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
+        """The cuts of each rank's first batch, among its latest, that is unfamiliar to the best."""
+        ranks = self._run.ranks
+        losses = comparison.best.latest[ranks.rank] if comparison.best.latest else []
+        samples = list(self._latest)[len(self._latest) - len(losses) :]
+        unfamiliar = [s for s, loss in zip(samples, losses) if comparison.is_unfamiliar(loss)]
+        names = unfamiliar[0].batch.all_names() if unfamiliar else []
         return tuple(name for theirs in ranks.gather(names) for name in theirs)
 
     def failing_devices(self) -> str:
@@ -137,6 +137,8 @@ class Auditor:
             assert best is not None
             try:
                 model.load_state_dict(self._snapshots.weights(best), strict=False)
+            except Unreadable:
+                raise
             except Exception as error:  # a damaged file can raise anything
                 logging.warning(f"Passing over the snapshot of step {best.step}: {error!r}")
                 return False

@@ -1,100 +1,116 @@
-"""Find the checkpoint from which the same command goes on."""
+"""What an exp dir holds when a command starts in it. Only rank 0 looks."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
-import time
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...checkpoint.folder import newest_first
+from ...checkpoint.io import VERSION as CHECKPOINT_VERSION
 from ...checkpoint.metadata import read_metadata
-from ...err import InputError
-from ..params import COMMAND_LINE
-from ..state import Launch, State
-
-_STARTS = {"start_batch": 0, "start_epoch": 1}
-"""icefall's flags for where to begin, each with the highest value that asks for nothing."""
-_MOST_NAMED = 5
+from ...err import InputError, check_version
+from ...files import list_folder
+from ..state import VERSION, Launch, State
+from . import commands, ledger_file
 
 
-class Saved(NamedTuple):
-    """A checkpoint of a run, in the order of how far that had got."""
+@dataclass
+class Saved:
+    """A checkpoint or a snapshot, as far as its plain entries tell."""
 
-    began: float
-    rollbacks: int
-    step: int
-    ends_epoch: bool
     path: Path
-    launch: Launch
-    is_last: bool
+    entries: dict[str, Any]
+    state: State | None
+    """It is None in a stock checkpoint, and in a damaged one."""
+
+    @property
+    def step(self) -> int:
+        return self.state.progress.step if self.state else self.entries.get("batch_idx_train", 0)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.path.name.startswith("epoch-")
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.path.parent.name == "snapshots"
+
+    def distance(self) -> tuple[Any, ...]:
+        """How far the run had got. Of two files of one step, the script's own is further."""
+        assert self.state is not None
+        rollbacks = len(self.state.ledger.rollbacks)
+        return self.state.launch.began, rollbacks, self.step, self.ends_epoch, not self.is_snapshot
 
 
-def unfinished(exp_dir: Path, launch: Launch) -> tuple[list[Path], str]:
-    """The checkpoints of this command's latest run, furthest first, unless that has finished.
+@dataclass
+class EarlierRun:
+    """The exp dir's latest run."""
 
-    Also returns, for the user, why there are none.
+    launch: Launch = field(default_factory=Launch)
+    """Its latest command. The settings are empty if it is not known, as for a stock run."""
+    own: list[Saved] = field(default_factory=list)
+    """Its files from which training can go on, the furthest first."""
+    checkpoints: list[Saved] = field(default_factory=list)
+    """All numbered checkpoints in the exp dir, the newest first, whichever run they are of."""
+    run: str | None = None
+
+
+def look(exp_dir: Path) -> EarlierRun:
     """
-    saved = sorted(_saved(exp_dir), key=lambda s: s[:4], reverse=True)
-    ours = [s for s in saved if not differences(s.launch, launch)]
-    if ours and ours[0].is_last:
-        return [], " of this command, which has finished"
-    if ours or not saved:
-        return [s.path for s in ours if s.began == ours[0].began], ""
-    named = differences(saved[0].launch, launch)
-    more = ", ..." * (len(named) > _MOST_NAMED)
-    why = f" of another command ({', '.join(named[:_MOST_NAMED])}{more})"
-    if not saved[0].is_last:
-        number = int(saved[0].path.stem.partition("-")[2])
-        flag = f"--start-epoch {number + 1}" if saved[0].ends_epoch else f"--start-batch {number}"
-        why += f", with which {flag} would go on"
-    return [], why
-
-
-def differences(earlier: Launch, now: Launch) -> list[str]:
-    """A command that names no start also goes on with a run that was told where to start.
-
-    >>> earlier = Launch({"base_lr": 0.045, "start_batch": 4000})
-    >>> differences(earlier, Launch({"base_lr": 0.04, "start_batch": 0}))
-    ['base_lr was 0.045, and is 0.04']
+    Raises:
+      InputError: A file cannot be read, or is of a newer version. Neither counts as absent.
     """
-    old, new = earlier.settings, now.settings
-    if COMMAND_LINE in new and old.get(COMMAND_LINE) == new[COMMAND_LINE]:
-        return []  # whatever the script makes anew at each start, such as an ID
-    keys = {*old, *new} - {COMMAND_LINE}
-    if all((new.get(key) or 0) <= most for key, most in _STARTS.items()):
-        keys -= set(_STARTS)
-    changed = (key for key in sorted(keys) if repr(old.get(key)) != repr(new.get(key)))
-    return [f"{key} was {old.get(key)}, and is {new.get(key)}" for key in changed]
+    checkpoints = [_read(path) for _, path in newest_first(exp_dir)]
+    snapshots = [_read(p) for p in list_folder(exp_dir / "stability" / "snapshots") if _is_kept(p)]
+    record = ledger_file.read(exp_dir / "stability")
+
+    # The ledger is written at each start, so it also knows a command that has saved nothing yet.
+    runs = [(record.launch, record.ledger.run)] if record and record.launch.began else []
+    runs += [(s.state.launch, s.state.ledger.run) for s in checkpoints if s.state]
+    if not runs:
+        return EarlierRun(checkpoints=checkpoints)
+    launch, run = max(runs, key=lambda pair: pair[0].began)
+    own = [s for s in checkpoints + snapshots if s.state and s.state.ledger.run == run]
+    if checkpoints and _stock_went_on(checkpoints[0], own):
+        return EarlierRun(launch=Launch(began=launch.began), checkpoints=checkpoints)
+    own = [s for s in own if not s.is_snapshot or s.entries.get("can_resume")]
+    own.sort(key=Saved.distance, reverse=True)
+    return EarlierRun(launch=launch, own=own, checkpoints=checkpoints, run=run)
 
 
-def make_room(folder: Path) -> bool:
-    """Put an earlier run's files where a new run leaves them alone, and say if there was a run."""
-    kept = folder / "earlier-runs" / time.strftime("%Y-%m-%d-%H-%M-%S")
-    while kept.exists():
-        kept = kept.with_name(kept.name + "+")
-    found = [folder / name for name in ("status.json", "ledger.json", "failures", "hangs")]
-    found = [path for path in found if path.exists()]
-    with contextlib.suppress(OSError):
-        for path in found:
-            kept.mkdir(parents=True, exist_ok=True)
-            (shutil.move if path.is_dir() else shutil.copy2)(str(path), kept / path.name)
-    return bool(found)
+def changes(earlier: EarlierRun, settings: dict[str, Any]) -> dict[str, tuple[Any, Any]] | None:
+    """How a command's settings differ from the run's, or None if it is no guarded run."""
+    if earlier.launch.settings:
+        return commands.differences(earlier.launch.settings, settings)
+    if not earlier.own:
+        return None
+    # Its script did not go on by itself, so the checkpoint's own entries have to tell.
+    stored = commands.plain_settings(earlier.own[0].entries)
+    known = {key: value for key, value in settings.items() if key in stored}
+    return commands.differences({key: stored[key] for key in known}, known)
 
 
-def _saved(exp_dir: Path) -> list[Saved]:
-    found = []
-    for _, path in newest_first(exp_dir):
-        entries: Mapping[str, Any] = read_metadata(path)
+def _read(path: Path) -> Saved:
+    entries, state = read_metadata(path), None
+    stored = entries.get("stability")
+    check_version(entries.get("stability_checkpoint_version", 1), CHECKPOINT_VERSION, str(path))
+    if isinstance(stored, dict) and "version" in stored:
+        check_version(stored["version"], VERSION, f"The guard's state in {path}")
         with contextlib.suppress(InputError):
-            state = State.from_dict(entries.get("stability", {}))
-            if not state.launch.settings:
-                continue
-            ends_epoch = path.name.startswith("epoch-")
-            last = entries.get("num_epochs", float("inf")) - (state.first_epoch == 0)
-            place = (state.launch.began, len(state.ledger.rollbacks), state.progress.step)
-            is_last = ends_epoch and entries.get("cur_epoch", 0) >= last
-            found.append(Saved(*place, ends_epoch, path, state.launch, is_last))
-    return found
+            state = State.from_dict(stored)
+    return Saved(path, entries, state)
+
+
+def _is_kept(path: Path) -> bool:
+    """Whether it is a snapshot in use, and no partial file or spared best."""
+    return path.suffix == ".pt" and not path.name.startswith((".", "best-"))
+
+
+def _stock_went_on(newest: Saved, own: list[Saved]) -> bool:
+    """Whether a script without the guard has trained further than the guarded run."""
+    if newest.state or not (newest.entries and own):
+        return False
+    saved_at = newest.path.stat().st_mtime
+    return all(newest.step > s.step and saved_at > s.path.stat().st_mtime for s in own)

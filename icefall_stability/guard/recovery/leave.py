@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import events
-from ..reporting.advice import command_with
+from ..reporting.advice import command_to_go_on
 from ..run import Run
 from . import exp_dir
 from .restore import Restorer
@@ -28,10 +28,10 @@ def save_to_leave(
         return exp_dir.save_numbered(run.exp_dir, content)
 
     checkpoint = run.ranks.on_rank_zero(save) if has_trained else None
-    by_itself = bool(state.launch.settings) and run.config.auto_resume
+    by_itself = run.goes_on_by_itself
     by_flag = checkpoint and not by_itself and "start_batch" in run.params.values
     flags = {"--start-batch": str(state.progress.step)} if by_flag else {}
-    command = command_with(run.params.command(), flags)
+    command = command_to_go_on(run.params, flags)
     run.emit(
         events.Preempted(state.progress.step, signal=signal, checkpoint=checkpoint, command=command)
     )

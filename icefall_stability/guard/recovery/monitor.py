@@ -113,7 +113,7 @@ class Monitor:
             run.emit(
                 event(
                     state.progress.step,
-                    cut_ids=suspicion.first_cuts,
+                    cut_ids=() if suspicion.screening_limit is None else suspicion.first_cuts,
                     ratio=comparison.ratio,
                     best_step=best.step,
                     snapshot=str(self._snapshots.path(best)),
@@ -129,7 +129,7 @@ class Monitor:
             state.best, state.best_losses = state.progress.updates, replace(present, latest=())
         state.snapshot_is_due = False
         excess = 1.0 if is_best else audit.excess if audit else math.inf
-        self._snapshots.take(excess, is_final)
+        self._snapshots.take(excess, is_audited=audit is not None, is_final=is_final)
         if self._run.ranks.rank == 0:
             self._reference.remove_unused()
 
@@ -176,9 +176,9 @@ class Monitor:
         state, progress = self._run.state, self._run.state.progress
         if state.suspicion is None:
             state.suspicion = Suspicion(progress.updates, sudden=progress.alarms.loss_has_jumped())
+        if not state.suspicion.first_cuts:
+            state.suspicion.first_cuts = self._auditor.first_unfamiliar_cuts(comparison)
         if comparison.unfamiliar_ranks():
-            if not state.suspicion.first_cuts:
-                state.suspicion.first_cuts = self._auditor.unfamiliar_cuts(comparison)
             state.screening.extend(progress.updates)  # this acts only if data has done harm before
         return state.suspicion
 

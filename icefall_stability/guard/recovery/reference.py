@@ -16,7 +16,7 @@ import torch
 
 from ...checkpoint.io import write
 from ...err import check_version
-from ...files import retry_io
+from ...files import Unreadable, read_stored
 from ..data.batch import CutBatch, Sample, SelectRows
 from ..run import Run
 
@@ -77,7 +77,7 @@ class Reference:
         used = {*keys.members, *keys.candidates}
         self._batches = {key: batch for key, batch in self._batches.items() if key in used}
         with contextlib.suppress(OSError):
-            stored = self._path(0).parent.glob(f"{self._run.short_id}-*.batch")
+            stored = self._path(0).parent.glob("*.batch")
             for path in set(stored).difference(map(self._path, used)):
                 path.unlink()
 
@@ -86,7 +86,9 @@ class Reference:
         if key not in self._batches:
             path = self._path(key)
             try:
-                stored = retry_io(lambda: torch.load(path, weights_only=False))
+                stored = read_stored(path, lambda path: torch.load(path, weights_only=False))
+            except Unreadable:
+                raise
             except Exception:  # a damaged file can raise anything
                 return False
             check_version(stored["version"], VERSION, str(path))

@@ -27,12 +27,14 @@ class Restorer:
         model_avg: nn.Module | None,
         optimizer: Optimizer,
         schedule: Schedule,
+        extra_state: Mapping[str, Any],
     ) -> None:
         self._run = run
         self._model = model
         self._model_avg = model_avg
         self._optimizer = optimizer
         self._schedule = schedule
+        self._extra_state = extra_state
 
     def collect(self, state: State, *more_types: type) -> dict[str, Any]:
         """A checkpoint in icefall's layout, with no sampler. Its tensors alias the live ones.
@@ -42,6 +44,7 @@ class Restorer:
         """
         params = self._run.params.plain_entries(*more_types)
         params.update(batch_idx_train=state.progress.step, stability=state.as_dict())
+        params.update({key: owner.state_dict() for key, owner in self._extra_state.items()})
         return collect(
             model=self._model,
             model_avg=self._model_avg,
@@ -80,6 +83,12 @@ class Restorer:
             optimizer.scaler.load_state_dict(content["grad_scaler"])
         self._schedule.load(content)
         return unknown
+
+    def load_extra_state(self, content: Mapping[str, Any]) -> None:
+        """For a restart. A rollback leaves the script's own state alone, as it does the loader."""
+        for key, owner in self._extra_state.items():
+            if key in content:
+                owner.load_state_dict(content[key])
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from ... import events
 from ...err import TrainingAborted
 from ...events import CAUSES, Cause, CutFault, FailureKind
-from ...files import retry_io
+from ...files import Unreadable
 from ..compute.schedule import Schedule
 from ..reporting import advice
 from ..reporting.records import Diagnosis, FailureRecords
@@ -83,8 +84,12 @@ class Recovery:
         if is_curable and not is_end and self._cut_rate(failure):
             return None
 
-        plan, content = (Plan(), None) if failure.stops else self._plan(failure)
-        if not (has_data or failure.stops or plan.obstacle is Obstacle.NO_SNAPSHOT):
+        try:
+            plan, content = (Plan(), None) if failure.stops else self._plan(failure)
+        except Unreadable as error:  # the snapshot is not lost, so none is chosen in its place
+            logging.error(f"Stability guard: {error}")
+            plan, content = Plan(obstacle=Obstacle.CANNOT_READ), None
+        if content is not None and not has_data:
             plan = plan._replace(obstacle=Obstacle.NO_DATA_LEFT)
         if run.config.watch_only:
             self._only_report(failure, plan, is_end)
@@ -171,7 +176,10 @@ class Recovery:
         explanation = self._records.keep(_diagnosis(events.RolledBack.kind, failure, plan))
         try:
             set_aside, epochs = self._set_aside_since(content)
-        except OSError:  # a restart could take the abandoned checkpoints for good ones
+        except (
+            OSError,
+            Unreadable,
+        ):  # a restart could take the abandoned checkpoints for good ones
             raise self._stop(
                 failure, plan._replace(obstacle=Obstacle.CANNOT_WRITE), content
             ) from None
@@ -209,9 +217,7 @@ class Recovery:
     ) -> tuple[list[str], list[tuple[int, int]]]:
         """The names of the checkpoints after a snapshot, and the (epoch, step) of the epochs'."""
         run, label = self._run, f"step-{self._run.state.progress.step}"
-        return run.ranks.on_rank_zero(
-            lambda: retry_io(lambda: exp_dir.set_aside(run.exp_dir, content, label))
-        )
+        return run.ranks.on_rank_zero(lambda: exp_dir.set_aside(run.exp_dir, content, label))
 
     def _restore(self, content: Mapping[str, Any], base_lr: float) -> None:
         """Put the script's objects, and the guard's state, back to a snapshot."""
@@ -225,6 +231,8 @@ class Recovery:
         state.rewind_to(then)
         state.ledger.base_lr = base_lr
         state.rates = self._schedule.rates(base_lr)
+        if run.ranks.rank == 0:
+            self._snapshots.remove_abandoned()
 
     def _stop(
         self, failure: Failure, plan: Plan, content: Mapping[str, Any] | None
@@ -234,8 +242,10 @@ class Recovery:
         step, target, model_failed = state.progress.step, plan.target, not failure.stops
         explanation = self._records.keep(_diagnosis(events.Aborted.kind, failure, plan))
         if content is not None:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, Unreadable):
                 self._set_aside_since(content)
+            if run.ranks.rank == 0 and target:
+                self._snapshots.spare_best(target)
             self._restore(content, state.ledger.base_lr)
         elif failure.stops and failure.cause is not Cause.REJECTED:  # it can go on from here
             if not state.snapshots or state.snapshots[-1].updates < state.progress.updates:
@@ -250,7 +260,9 @@ class Recovery:
                 lambda: exp_dir.export(run.exp_dir, content, path)
             )
             if start_batch:
-                flags = run.ranks.on_rank_zero(lambda: run.params.start_flags(start_batch, content))
+                flags = run.ranks.on_rank_zero(
+                    lambda: run.params.start_flags(start_batch, content, run.goes_on_by_itself)
+                )
         event = advice.aborted(
             step=step,
             failure=failure,

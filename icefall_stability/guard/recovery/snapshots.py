@@ -17,15 +17,17 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ... import events
 from ...checkpoint.folder import newest_first
-from ...checkpoint.io import read, read_weights, write
+from ...checkpoint.io import load_checkpoint, read_weights, write
 from ...checkpoint.metadata import read_metadata
 from ...checkpoint.staging import Staging
 from ...err import InputError
-from ...files import retry_io
+from ...files import Unreadable, list_folder, retry_io
+from ..feed import Feed
 from ..rules import retention
 from ..rules.retention import Snapshot
 from ..run import Run
 from ..state import State
+from . import exp_dir
 from .restore import Restorer
 
 _BACKGROUND_BYTES = 32 * 2**20
@@ -40,15 +42,17 @@ _COMPILED_DDP = "_orig_mod.module."
 
 
 class Snapshots:
-    """A snapshot is an icefall checkpoint without a sampler. Other runs' are left alone.
+    """A snapshot is an icefall checkpoint that the guard writes for itself.
 
     A thread writes it. The file gets its name, and older ones go, only once it is whole. Whatever
     reads a snapshot waits for that thread, and so does Python's exit.
     """
 
-    def __init__(self, run: Run, restorer: Restorer) -> None:
+    def __init__(self, run: Run, restorer: Restorer, feed: Feed) -> None:
+        self._feed = feed
         self._run = run
         self._restorer = restorer
+        self._folder = run.folder / "snapshots"
         self._in_memory: dict[Path, bytes] = {}
         self._staging = Staging()
         self._writing: Path | None = None
@@ -62,9 +66,9 @@ class Snapshots:
         run = self._run
         if snapshot.file:
             return run.exp_dir / snapshot.file
-        return run.folder / "snapshots" / f"{run.short_id}-{snapshot.updates}.pt"
+        return self._folder / f"{run.short_id}-{snapshot.updates}.pt"
 
-    def take(self, excess: float, is_final: bool) -> None:
+    def take(self, excess: float, is_audited: bool, is_final: bool) -> None:
         """Save the present point, and thin out the older snapshots. All ranks must call.
 
         Args:
@@ -75,7 +79,9 @@ class Snapshots:
         new = Snapshot(state.progress.updates, state.progress.step, state.lr, excess)
         older = [s for s in before if s.updates < new.updates and not is_final]
         state.snapshots = retention.thinned([*older, new], state.best, run.config.max_snapshots)
-        state.snapshots, error = run.ranks.on_rank_zero(lambda: self._save(before, is_final))
+        state.snapshots, error = run.ranks.on_rank_zero(
+            lambda: self._save(before, is_audited, is_final)
+        )
         if error:
             run.emit(events.SnapshotFailed(state.progress.step, error=error))
 
@@ -103,10 +109,10 @@ class Snapshots:
         if known and self._asked > _FIRST_LOOKS and self._asked % _LOOK_EVERY:
             return False
         path = self.path(self._newest)
-        return not (path == self._writing or path in self._in_memory or os.path.isfile(path))
+        return not (path == self._writing or path in self._in_memory or _may_exist(path))
 
     def _save(
-        self, before: Sequence[Snapshot], is_final: bool
+        self, before: Sequence[Snapshot], is_audited: bool, is_final: bool
     ) -> tuple[tuple[Snapshot, ...], str | None]:
         """Write the state's newest snapshot, and remove those that it no longer lists.
 
@@ -121,6 +127,11 @@ class Snapshots:
         self._failed_unseen = False
         state = self._run.state
         content = self._restorer.collect(state)
+        if is_audited:  # and so it is not of the run's start, which a restart has anyway
+            is_worth_it = state.progress.updates >= self._run.config.snapshot_every
+            content.update(
+                sampler=self._feed.position(), can_resume=is_worth_it and self._feed.is_open
+            )
         new = self._newest = state.snapshots[-1]
         older = (s for s in before if s.updates < new.updates)
         kept = (s for s in older if s.updates == state.best or self.path(s) not in self._in_memory)
@@ -167,6 +178,24 @@ class Snapshots:
                 with contextlib.suppress(OSError):
                     path.replace(path.with_name(f"best-{path.name}"))
 
+    def remove_abandoned(self) -> None:
+        """After a rollback: a restart must not go on from the snapshots that it has left behind."""
+        self.wait()
+        kept = set(map(self.path, self._run.state.snapshots))
+        with contextlib.suppress(OSError):
+            for path in set(self._folder.glob(f"{self._run.short_id}-*.pt")) - kept:
+                path.unlink()
+
+    def move_others_to(self, folder: Path) -> None:
+        """At a start: set aside those of earlier runs, and this run's from beyond its start."""
+        self.wait()
+        updates, ours = self._run.state.progress.updates, self._run.short_id
+        for path in list_folder(self._folder):
+            run, _, number = path.stem.rpartition("-")
+            is_ours = run == ours and number.isdigit() and int(number) <= updates
+            if path.suffix == ".pt" and not is_ours and run != f"best-{ours}":
+                exp_dir.move(path, folder)
+
     def _load(self, snapshot: Snapshot) -> dict[str, Any] | None:
         """All of a snapshot, or None if it is gone or damaged."""
         self.release()
@@ -175,7 +204,9 @@ class Snapshots:
             data = io.BytesIO(self._in_memory[path])
             return torch.load(data, map_location="cpu", weights_only=False)
         try:
-            content = retry_io(lambda: read(path))
+            content = load_checkpoint(path)
+        except Unreadable:
+            raise
         except InputError as error:
             logging.warning(f"Passing over a snapshot. {error}")
             return None
@@ -187,18 +218,17 @@ class Snapshots:
         self.wait()
         path = self.path(snapshot)
         in_memory = self._load(snapshot) if path in self._in_memory else None
-        weights = in_memory["model"] if in_memory else retry_io(lambda: read_weights(path))
+        weights = in_memory["model"] if in_memory else read_weights(path)
         consume_prefix_in_state_dict_if_present(weights, _COMPILED_DDP)
         return weights
 
     def stand_ins(self) -> list[Snapshot]:
         """This run's checkpoints, which serve where snapshots are lost."""
-        state, found, files = self._run.state, {}, []
-        with contextlib.suppress(OSError):
-            files = retry_io(lambda: newest_first(self._run.exp_dir))
-        for _, path in files:
+        state, found = self._run.state, {}
+        for _, path in newest_first(self._run.exp_dir):
+            stored = read_metadata(path).get("stability", {})
             with contextlib.suppress(InputError):
-                then = State.from_dict(read_metadata(path).get("stability", {}))
+                then = State.from_dict(stored)
                 step, updates = then.progress.step, then.progress.updates
                 is_ours = then.ledger.run == state.ledger.run and step <= state.progress.step
                 if is_ours and not then.suspicion:
@@ -217,7 +247,7 @@ class Snapshots:
         """Write the last of ``held``, and remove the run's other snapshots that are not in it."""
         path = held[-1]
         try:
-            write(content, path, sync=sync)
+            retry_io(lambda: write(content, path, sync=sync))
             self._in_memory.pop(path, None)
             self._error = None
         except OSError as problem:
@@ -231,3 +261,11 @@ class Snapshots:
         with contextlib.suppress(OSError):
             for other in set(path.parent.glob(f"{run_id}-*.pt")).difference(held):
                 other.unlink()
+
+
+def _may_exist(path: Path) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, (FileNotFoundError, NotADirectoryError))
+    return True

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...err import describe_run
-from ...events import CAUSES, Aborted, Cause, CutFault
+from ...events import CAUSES, Aborted, Cause, CutFault, printable
 from ..config import GuardConfig
 from ..data.quarantine import FILENAME
 from ..params import IcefallParams
@@ -63,6 +63,7 @@ _OBSTACLES = {
     Obstacle.NO_SNAPSHOT: "There is no snapshot to return to.",
     Obstacle.TOO_FAR: "The last good point is over {config.max_rollback_steps} steps back.",
     Obstacle.NO_DATA_LEFT: "The final weights are not sound.",
+    Obstacle.CANNOT_READ: "The storage does not hand over the snapshot to return to.",
     Obstacle.CANNOT_WRITE: "The exp dir cannot be written, so a rollback is not safe.",
 }
 
@@ -93,6 +94,8 @@ def aborted(
         advice, module = [f"It fails on {module}.", *_ON_DEVICE], None
     elif cause is Cause.REJECTED:
         advice, module = [str(module)], None
+    elif plan.obstacle in (Obstacle.CANNOT_READ, Obstacle.CANNOT_WRITE):
+        advice = ["Mend the storage, and go on."]
     elif record is None and cause in _ADVICE:
         advice = [_ADVICE[cause]]
     elif record is None:
@@ -111,7 +114,7 @@ def aborted(
         *advice,
         f"Last good checkpoint: {checkpoint or 'none'}"
         + (" (the weights that this run started from)" if at_start else ""),
-        *[f"To go on: {command_with(params.command(), flags)}"] * (cause is not Cause.REJECTED),
+        *[f"To go on: {command_to_go_on(params, flags)}"] * (cause is not Cause.REJECTED),
         "When you ask for help, paste this:",
         *describe_run(params.values),
     ]
@@ -127,8 +130,13 @@ def aborted(
     )
 
 
-def command_with(words: Sequence[str], flags: Mapping[str, str]) -> str:
-    """A shell command in which these flags replace those of the same names.
+def command_to_go_on(params: IcefallParams, flags: Mapping[str, str]) -> str:
+    """This process's command with these flags, and without the one that makes it start anew."""
+    return command_with(params.command(), {"--guard-auto-resume": None, **flags})
+
+
+def command_with(words: Sequence[str], flags: Mapping[str, str | None]) -> str:
+    """A shell command in which these flags replace those of the same names. None drops one.
 
     >>> command_with(["./train.py", "--base-lr=5", "--exp-dir", "my exp"], {"--base-lr": "0.02"})
     "./train.py --exp-dir 'my exp' --base-lr 0.02"
@@ -136,9 +144,11 @@ def command_with(words: Sequence[str], flags: Mapping[str, str]) -> str:
     kept = [
         word
         for before, word in zip(["", *words], words)
-        if before not in flags and word.partition("=")[0] not in flags
+        if (before not in flags or word.startswith("--")) and word.partition("=")[0] not in flags
     ]
-    return shlex.join([*kept, *(word for pair in flags.items() for word in pair)])
+    return shlex.join(
+        [*kept, *(word for flag, value in flags.items() if value for word in (flag, value))]
+    )
 
 
 def _on_data(cause: Cause, state: State, config: GuardConfig, quarantine_file: Path) -> list[str]:
@@ -154,7 +164,7 @@ def _on_data(cause: Cause, state: State, config: GuardConfig, quarantine_file: P
     return [
         *lines,
         f"In quarantine: {state.quarantine}. The latest:",
-        *(f"  {cut_id}: {entry}" for cut_id, entry in latest),
+        *(f"  {printable(cut_id)}: {entry}" for cut_id, entry in latest),
         f"{culprit} is the cause, not the learning rate: run {_CHECK_DATA}.",
         f"Take mended cuts out of {quarantine_file}.",
     ]

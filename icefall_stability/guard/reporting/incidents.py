@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...events import INCIDENTS_VERSION, Event
+from ...files import append_lines
 
 
 class IncidentFile:
@@ -28,10 +28,6 @@ class IncidentFile:
         line = json.dumps(record, default=str) + "\n"
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self._path, "ab+") as file:
-                if file.tell():  # a kill or a full disk may have cut the last line short
-                    file.seek(-1, os.SEEK_END)
-                    line = line if file.read(1) == b"\n" else "\n" + line
-                file.write(line.encode())
+            append_lines(self._path, line.encode())
         except OSError as error:
             logging.error(f"Could not write to {self._path}: {error}")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Callable
 
-from ...events import Event, ExpDirUsed, Heartbeat, RateKept
+from ...events import AlreadyFinished, Event, ExpDirUsed, Heartbeat, RateKept
 from ..config import GuardConfig
 from ..state import State
 from .alerts import AlertCommand
@@ -57,7 +57,9 @@ class Listeners:
 
 
 def _log(event: Event) -> None:
-    if isinstance(event, (RateKept, ExpDirUsed)):  # no incident, yet not what the user asked for
+    if isinstance(
+        event, (RateKept, ExpDirUsed, AlreadyFinished)
+    ):  # no incident, yet not what the user asked for
         logging.warning(f"Stability guard: {event}")
     else:
         logging.log(event.level, f"Stability guard: {event.kind} at step {event.step}: {event}")

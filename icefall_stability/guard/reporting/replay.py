@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.io import read
+from ...checkpoint.io import load_checkpoint
 from ...err import InputError, check_version
 from ...events import FAILURE_VERSION, name_cuts, one_line
 from ..compute.forward import Forward, LossFn
@@ -39,7 +39,7 @@ def load(folder: str) -> Mapping[str, Any]:
             f"There is no {path}. Give --guard-replay one of the folders in"
             " <exp-dir>/stability/failures."
         )
-    record = read(path)
+    record = load_checkpoint(path)
     check_version(record.get("version"), FAILURE_VERSION, str(path))
     if not record["batch"]:
         raise InputError(f"{path} has no batch, since that could not be pickled.")

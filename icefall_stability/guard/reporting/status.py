@@ -11,12 +11,14 @@ from typing import Callable
 from ...events import (
     STATUS_VERSION,
     Aborted,
+    AlreadyFinished,
     Crashed,
     DeviceDead,
     Event,
     Finished,
     Heartbeat,
     Preempted,
+    Running,
     WouldAtTheEnd,
 )
 from ...files import atomic_write
@@ -33,16 +35,21 @@ class StatusFile:
         self._path = path
         self._state = state
         self._verdict: Event | None = None
+        self._has_begun = False
         self._written = time.monotonic()
 
     def __call__(self, event: Event) -> None:
+        # Until training begins, the file is that of the run before.
+        self._has_begun |= isinstance(event, Running) or event.is_urgent
+        if not self._has_begun or (isinstance(event, AlreadyFinished) and self._says_finished()):
+            return
         if isinstance(event, Heartbeat) and time.monotonic() - self._written < _REFRESH_EVERY:
             return
         self._written = time.monotonic()
         state, phase, checkpoint = self._state(), "running", None
         if self._verdict and self._verdict.step == event.step and not event.is_urgent:
             event = self._verdict  # a last validation, say, does not reopen the run
-        if isinstance(event, Finished):
+        if isinstance(event, (Finished, AlreadyFinished)):
             self._verdict = event
             phase, checkpoint = "finished", event.checkpoint
         elif isinstance(event, WouldAtTheEnd):
@@ -73,3 +80,9 @@ class StatusFile:
                 file.write(json.dumps(status, indent=1).encode())
         except OSError as error:
             logging.error(f"Could not write {self._path}: {error}")
+
+    def _says_finished(self) -> bool:
+        try:
+            return json.loads(self._path.read_bytes())["state"] == "finished"
+        except (OSError, ValueError, LookupError, TypeError):
+            return False

@@ -80,10 +80,14 @@ class Comparison:
         """Whether little has been forgotten, beside all that there was to learn."""
         return self._own - self._usual < HARM * self._scale and not self.ignores_input
 
+    def is_unfamiliar(self, loss: float) -> bool:
+        """Whether this loss of the best weights is far worse than usual."""
+        return self._ratio(loss, self._usual) > UNFAMILIAR
+
     def unfamiliar_ranks(self) -> list[int]:
-        """The ranks on whose latest batches the best weights do far worse than usual."""
+        """The ranks whose latest batches are mostly unfamiliar."""
         levels = [_median(losses, default=self._usual) for losses in self.best.latest]
-        return [n for n, level in enumerate(levels) if self._ratio(level, self._usual) > UNFAMILIAR]
+        return [n for n, level in enumerate(levels) if self.is_unfamiliar(level)]
 
     def fits_latest_better(self) -> bool:
         """Whether the present weights beat the best on the unfamiliar batches, or else on all."""

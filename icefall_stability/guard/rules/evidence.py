@@ -145,3 +145,4 @@ class Obstacle(Enum):
     TOO_FAR = 5
     NO_DATA_LEFT = 6
     CANNOT_WRITE = 7
+    CANNOT_READ = 8
