@@ -46,8 +46,8 @@ class ToyCtc:
         batch["supervisions"]["tokens"] = batch["supervisions"]["tokens"].roll(1, 0)
 
     def move_to_new_corpus(self, batch):
-        """Another microphone: a few features get an offset."""
-        batch["inputs"][..., :2] += 3.0
+        """Another microphone gives a few features an offset, in every other cut."""
+        batch["inputs"][::2, :, :2] += 3.0
 
     def _log_probs(self, model, batch):
         return model(batch["inputs"].transpose(1, 2)).transpose(1, 2).log_softmax(-1)
@@ -136,7 +136,7 @@ class DeepSpeech2OnAn4:
         batch["supervisions"]["text"] = texts[1:] + texts[:1]
 
     def move_to_new_corpus(self, batch):
-        batch["inputs"][..., :10] += 3.0
+        batch["inputs"][::2, :, :10] += 3.0
 
     def loss(self, model, batch):
         return self._loss(model, batch)[0]

@@ -20,7 +20,7 @@ from .recovery.restore import Restorer
 from .recovery.rollback import Recovery
 from .recovery.start import Start
 from .recovery.verdict import Verdict
-from .rules.evidence import Failure
+from .rules.evidence import Failure, Obstacle
 from .run import Run
 
 
@@ -106,7 +106,9 @@ class Epochs:
             failure = Failure(Cause.REJECTED, problem, stops=True) if problem else None
             failure = failure or self._verdict.give(epoch_file=None)
             if failure:
-                self._recovery.recover(failure, is_end=True, has_data=False)
+                self._recovery.recover(
+                    failure._replace(obstacle=Obstacle.NO_DATA_LEFT), is_end=True
+                )
         self._job.finished()
 
     def _begin(self, resumed: bool) -> bool:

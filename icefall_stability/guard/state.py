@@ -122,6 +122,11 @@ class State:
     def best_snapshot(self) -> Snapshot | None:
         return next((s for s in self.snapshots if s.updates == self.best), None)
 
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the last audit has found the weights worse than the best."""
+        return self.suspicion is not None and self.suspicion.spent > 0
+
     def rewind_to(self, then: State) -> None:
         """Forget what belongs to the steps since a snapshot, whose own state that is."""
         updates = then.progress.updates

@@ -18,7 +18,7 @@ from .recovery.monitor import Monitor
 from .recovery.rollback import Recovery
 from .reporting.records import FailureRecords
 from .rules import blame, spikes
-from .rules.evidence import Failure, Gradient, RankReport, Rejection
+from .rules.evidence import Failure, Gradient, Obstacle, RankReport, Rejection
 from .run import Run
 from .update import Updater
 
@@ -135,7 +135,8 @@ class TrainingStep:
             self._note_reports(found)
 
         ratio = run.config.spike_ratio * (spikes.CLIPPED_MARGIN if self._optimizer.clips else 1)
-        spike = spikes.find_spike(found.norm, progress.norms, ratio)
+        highest_mean = progress.alarms.norm.highest_mean * found.frames
+        spike = spikes.find_spike(found.norm, progress.norms, highest_mean, ratio)
         context = blame.Context(
             is_spike=spike is not None,
             loss_is_wild=found.cuts > 0 and progress.alarms.is_wild(found.loss_per_frame),
@@ -151,7 +152,9 @@ class TrainingStep:
             self._recovery.give_back_steps(outage)
         if state.screening.steps and state.screening.is_over_cap(number, run.config.max_bad_share):
             state.screening.steps = 0.0
-            return blame.Verdict(failure=Failure(Cause.HARMFUL_DATA, stops=True))
+            return blame.Verdict(
+                failure=Failure(Cause.HARMFUL_DATA, obstacle=Obstacle.TOO_MUCH_DATA)
+            )
         if verdict.failure or verdict.bug or verdict.rejected not in (None, Rejection.SPIKE):
             return verdict
 
@@ -214,11 +217,13 @@ class TrainingStep:
         return own, found, blame.Verdict()
 
     def _drop_failed_gradient(self, failure: Failure) -> Failure:
-        """For a collapsed scale, first find the gradient that overflowed."""
+        """Returns the failure with what else the gradient or the weights tell of it."""
         if failure.cause is Cause.SCALE:
             names = self._run.ranks.gather(self._forward.first_bad_gradient())
             failure = failure._replace(where=next(filter(None, names), None))
         self._updater.discard()
+        if failure.cause is Cause.WEIGHTS:  # they may only be huge, which is no fault of the host
+            return self._auditor.check_weights() or failure
         return failure
 
     def _reject(self, reason: Rejection, completes_update: bool) -> Rejection | None:
@@ -227,6 +232,8 @@ class TrainingStep:
         else:
             self._updater.discard()
         failure = self._auditor.check_weights()
+        if self._run.config.watch_only and self._run.state.progress.alarms.raised:
+            failure = failure or self._monitor.after_update(is_flush=False)  # a guarded run had one
         return (failure and self._recovery.recover(failure)) or reason
 
     def _update(self, last_norm: float = math.nan) -> Rejection | None:

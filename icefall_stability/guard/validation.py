@@ -31,7 +31,8 @@ from .run import Run
 class _Total:
     info: Any = None
     """The sum of the infos, or of the losses if there are none."""
-    loss: float = 0.0
+    loss: Any = 0.0
+    """It stays on the device until the end."""
     frames: int = 0
     used: int = 0
     lost: int = 0
@@ -80,7 +81,7 @@ class Validator:
         if total.used < total.lost or not is_comparable:
             self._agreement.dev_rose = True
             return None if total.used < total.lost else total.as_no_number()
-        loss = total.loss / max(total.frames, 1)
+        loss = float(total.loss) / max(total.frames, 1)
         self._agreement.dev_rose |= dev.add(loss, run.state.progress.step, run.params.epoch)
         return total.info
 
@@ -96,10 +97,12 @@ class Validator:
             total.lost += len(batch) - len(result.rows)
             total.lost += sum(cut.reason is not CutFault.BAD_NOISE for cut in found.bad)
             if result.loss is not None:
-                loss = float(result.loss)
+                loss = result.loss
                 total.loss += loss * len(result.rows) if self._forward.loss_is_mean else loss
                 total.frames += batch.frames(result.rows)
-                total.info = add_info(total.info, loss if result.info is None else result.info)
+                total.info = add_info(
+                    total.info, float(loss) if result.info is None else result.info
+                )
         if error is not None and not total.used:
             raise error
 

@@ -55,10 +55,9 @@ class Monitor:
             return None
         if retention.is_due(progress.updates, run.config.snapshot_every, state.calm_since):
             state.snapshot_is_due = True
-        if suspicion:
-            audit_is_due = progress.updates - state.last_audit >= damage.RECHECK
-        else:
-            audit_is_due = progress.alarms.raised or state.snapshot_is_due
+        audit_is_due = bool(suspicion) and progress.updates - state.last_audit >= damage.RECHECK
+        if not state.is_damaged:
+            audit_is_due = audit_is_due or progress.alarms.raised or state.snapshot_is_due
         if audit_is_due:
             return self._auditor.check_weights(optimizer_too=True) or self._audit()
 
@@ -72,7 +71,7 @@ class Monitor:
         """Compare the weights with the best, and if they are worse, find out why."""
         run, state = self._run, self._run.state
         alarms, suspicion = state.progress.alarms, state.suspicion
-        is_sudden = suspicion.sudden if suspicion else alarms.loss_has_jumped()
+        is_sudden = suspicion.sudden if suspicion and suspicion.spent else alarms.loss_has_jumped()
         norm_grows = alarms.norm_has_grown() and not is_sudden
         limit = damage.limit(is_final, norm_grows)
         best_lr = state.best_snapshot.lr if state.best_snapshot else state.lr
@@ -97,8 +96,9 @@ class Monitor:
     def damage_found(self, audit: Audit, can_wait: bool) -> Failure | None:
         """Charge the damage to the budget. Returns the failure once that is spent."""
         run, state, comparison = self._run, self._run.state, audit.comparison
-        is_first = not (state.suspicion and state.suspicion.spent)
-        suspicion = self._suspect(comparison)
+        is_first, suspicion = not state.is_damaged, self._suspect(comparison)
+        if is_first:
+            suspicion.sudden = state.progress.alarms.loss_has_jumped()
         if audit.finding is Finding.DAMAGE_BY_DATA and suspicion.screening_limit is None:
             suspicion.screening_limit = comparison.screening_limit()
         state.was_suspect = True
@@ -124,6 +124,8 @@ class Monitor:
     def take_snapshot(self, audit: Audit | None, is_best: bool, is_final: bool = False) -> None:
         """Save the present point. ``audit`` is the one that it has just passed, if any."""
         state = self._run.state
+        if audit is None and self._auditor.check_weights():
+            return
         if is_best:
             present = audit.comparison.present if audit else Losses()
             state.best, state.best_losses = state.progress.updates, replace(present, latest=())
@@ -149,22 +151,25 @@ class Monitor:
         if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
             return self.damage_found(audit, can_wait=True)
 
-        is_best = comparison.ratio <= 1 or self._auditor.best_is_lost
+        if state.is_damaged:
+            run.emit(events.Cleared(state.progress.step, ratio=comparison.ratio))
+            state.snapshot_is_due = True
+        is_best, is_on_trial = comparison.ratio <= 1 or self._auditor.best_is_lost, False
         if finding is Finding.BAD_REFERENCE:
             state.reference.members = state.reference.candidates = ()
             is_best = state.snapshot_is_due = True
-        elif comparison.unfamiliar_ranks():
-            if updates - self._suspect(comparison).since < damage.SETTLING:
-                return None  # it may yet do harm, so no snapshot is taken on it
-            is_best = True
+        elif comparison.unfamiliar_ranks():  # a new corpus, unless it is yet to do harm
+            is_on_trial = updates - self._suspect(comparison).since < damage.SETTLING
+            is_best = not is_on_trial
+            state.snapshot_is_due |= is_best
         if finding is Finding.MILD_FORGETTING and is_best:
             state.forgotten *= comparison.ratio
 
-        if state.suspicion and state.suspicion.spent:
-            run.emit(events.Cleared(state.progress.step, ratio=comparison.ratio))
-        state.snapshot_is_due |= state.suspicion is not None
-        state.suspicion = None
-        self._reference.admit_candidates()
+        if is_on_trial and state.suspicion:
+            state.suspicion.spent, state.suspicion.screening_limit = 0.0, None
+        else:
+            state.suspicion = None
+            self._reference.admit_candidates()
         self._change_precision_if_due(audit.norm_grows)
         # icefall averages the weights after this step, and a snapshot of it would miss that.
         if state.snapshot_is_due and not run.params.averages_after(state.progress.step):
@@ -175,7 +180,7 @@ class Monitor:
         """Begin a suspicion if there is none, and note the first cuts of any unfamiliar data."""
         state, progress = self._run.state, self._run.state.progress
         if state.suspicion is None:
-            state.suspicion = Suspicion(progress.updates, sudden=progress.alarms.loss_has_jumped())
+            state.suspicion = Suspicion(since=progress.updates)
         if not state.suspicion.first_cuts:
             state.suspicion.first_cuts = self._auditor.first_unfamiliar_cuts(comparison)
         if comparison.unfamiliar_ranks():

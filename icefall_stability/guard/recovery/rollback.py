@@ -60,14 +60,11 @@ class Recovery:
         self._monitor = monitor
         self._records = records
 
-    def recover(
-        self, failure: Failure, *, is_end: bool = False, has_data: bool = True
-    ) -> Rejection | None:
+    def recover(self, failure: Failure, *, is_end: bool = False) -> Rejection | None:
         """Apply the remedy that the cause calls for.
 
         Args:
           is_end: The weights were to be the final ones.
-          has_data: Lost steps can be made up.
 
         Returns:
           Why the step does not count, or None if training goes on from the present weights.
@@ -89,8 +86,6 @@ class Recovery:
         except Unreadable as error:  # the snapshot is not lost, so none is chosen in its place
             logging.error(f"Stability guard: {error}")
             plan, content = Plan(obstacle=Obstacle.CANNOT_READ), None
-        if content is not None and not has_data:
-            plan = plan._replace(obstacle=Obstacle.NO_DATA_LEFT)
         if run.config.watch_only:
             self._only_report(failure, plan, is_end)
             return None
@@ -250,8 +245,8 @@ class Recovery:
         elif failure.stops and failure.cause is not Cause.REJECTED:  # it can go on from here
             if not state.snapshots or state.snapshots[-1].updates < state.progress.updates:
                 self._monitor.take_snapshot(audit=None, is_best=not state.snapshots)
-            target = state.snapshots[-1]
-            content = self._snapshots.fetch(target)
+            target = state.snapshots[-1] if state.snapshots else None
+            content = self._snapshots.fetch(target) if target else None
 
         checkpoint, flags = None, {}
         if target and content is not None:

@@ -231,7 +231,7 @@ class Snapshots:
                 then = State.from_dict(stored)
                 step, updates = then.progress.step, then.progress.updates
                 is_ours = then.ledger.run == state.ledger.run and step <= state.progress.step
-                if is_ours and not then.suspicion:
+                if is_ours and not then.is_damaged:
                     found[updates] = Snapshot(updates, step, then.lr, file=path.name)
         return [found[updates] for updates in sorted(found)]
 

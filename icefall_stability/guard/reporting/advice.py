@@ -50,7 +50,6 @@ _ON_UNCHECKED = (
 _ADVICE = {
     Cause.NO_BATCH: _ON_NO_BATCH,
     Cause.DEAF: _ON_DEAF,
-    Cause.HARMFUL_DATA: _ON_HARMFUL_DATA,
     Cause.UNCHECKED: _ON_UNCHECKED,
     Cause.UNSAVED: "Free some disk space, or make the exp dir writable.",
 }
@@ -63,6 +62,7 @@ _OBSTACLES = {
     Obstacle.NO_SNAPSHOT: "There is no snapshot to return to.",
     Obstacle.TOO_FAR: "The last good point is over {config.max_rollback_steps} steps back.",
     Obstacle.NO_DATA_LEFT: "The final weights are not sound.",
+    Obstacle.TOO_MUCH_DATA: "Over {config.max_bad_share:.0%} of the run's batches are such data.",
     Obstacle.CANNOT_READ: "The storage does not hand over the snapshot to return to.",
     Obstacle.CANNOT_WRITE: "The exp dir cannot be written, so a rollback is not safe.",
 }

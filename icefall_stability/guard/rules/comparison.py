@@ -36,7 +36,7 @@ class Losses:
 class Comparison:
     """
     >>> best = Losses({"1": 0.44, "2": 0.44}, with_other_audio={"1": 1.57})
-    >>> dead = Losses({"1": 0.52, "2": 0.52}, with_other_audio={"1": 0.52})
+    >>> dead = Losses({"1": 0.52, "2": 0.52}, with_other_audio={"1": 0.53})
     >>> round(Comparison(dead, best, highest_loss=0.6).ratio, 1)  # a low loss is not health
     3.5
     """
@@ -49,9 +49,10 @@ class Comparison:
         self.is_measured = bool(keys)
         self._own = _median(present.reference[key] for key in keys)
         self._usual = _median(best.reference[key] for key in keys)
-        self._scale = max(
-            highest_loss, _median(filter(math.isfinite, best.with_other_audio.values()))
-        )
+        # What there was to learn. One wild batch can have spoilt the run's highest loss.
+        with_other_audio = filter(math.isfinite, best.with_other_audio.values())
+        self._scale = abs(_median(with_other_audio, default=highest_loss))
+        self._needs_no_input = abs(self._own) <= NEGLIGIBLE * highest_loss
         self._negligible = NEGLIGIBLE * self._scale
 
         ratios = (self._ratio(present.reference[key], best.reference[key]) for key in keys)
@@ -66,8 +67,7 @@ class Comparison:
     def ignores_input(self) -> bool:
         """Whether the present weights know no more than how often each token comes."""
         gain = self._gain_from_input(self.present)
-        needs_no_input = abs(self._own) <= self._negligible
-        return gain is not None and abs(gain - 1) < USES_INPUT and not needs_no_input
+        return gain is not None and abs(gain - 1) < USES_INPUT and not self._needs_no_input
 
     @property
     def best_has_learnt(self) -> bool:

@@ -21,8 +21,10 @@ RECHECK = 25
 BUDGET = 200.0
 """The damage that is borne, in updates times doublings of the loss: twice the best's loss for 200
 updates, or sixteen times for 50. A healthy run's bad patches heal sooner."""
-GROWTH_SPEED = 3.0
-"""Damage counts so many times while the gradient norm grows, since a runaway does not heal."""
+SUSPECT_IF_GROWING = 1.15
+"""From this ratio, weights are suspect while the gradient norm grows."""
+GROWTH_SPEED = 10.0
+"""Damage then counts so many times, since a runaway is ruined within a few hundred updates."""
 CURABLE_IN_PLACE = 2.0
 """Up to this ratio, a lower rate heals a runaway with no rollback."""
 MAX_ALLOWANCE = 3.0
@@ -49,8 +51,8 @@ class Suspicion:
 
     since: int
     """A count of updates."""
-    sudden: bool
-    """It began with a jump of the training loss, so it is no runaway."""
+    sudden: bool = False
+    """The damage began with a jump of the training loss, so it is no runaway."""
     spent: float = 0.0
     """The share of the budget."""
     first_cuts: tuple[str, ...] = ()
@@ -74,12 +76,12 @@ def limit(is_final: bool, norm_grows: bool) -> float:
     """The excess from which the weights count as worse."""
     if is_final:
         return UNSOUND
-    return SUSPECT ** (1 / GROWTH_SPEED) if norm_grows else SUSPECT
+    return SUSPECT_IF_GROWING if norm_grows else SUSPECT
 
 
 def why_worse(comparison: Comparison, data_can_harm: bool) -> Finding:
     """For weights that are worse on the reference. A damaged model fits no data better."""
-    if not comparison.fits_latest_better():
+    if comparison.ratio == math.inf or not comparison.fits_latest_better():
         return Finding.DAMAGE
     if not comparison.best_has_learnt:
         return Finding.BAD_REFERENCE

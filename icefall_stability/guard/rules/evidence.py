@@ -116,6 +116,20 @@ class Rejection(str, Enum):
     AUDIT = "audit"
 
 
+class Obstacle(Enum):
+    """Why a failure is not rolled back."""
+
+    NO_EARLIER_WEIGHTS = 1
+    BUDGET_SPENT = 2
+    AT_FLOOR = 3
+    NO_SNAPSHOT = 4
+    TOO_FAR = 5
+    NO_DATA_LEFT = 6
+    CANNOT_WRITE = 7
+    CANNOT_READ = 8
+    TOO_MUCH_DATA = 9
+
+
 class Failure(NamedTuple):
     """Why the run cannot go on as it is."""
 
@@ -128,21 +142,10 @@ class Failure(NamedTuple):
     """The run has never learnt anything, so no later snapshot is better than its first."""
     stops: bool = False
     """Going back would not help, so the run stops as it is."""
+    obstacle: Obstacle | None = None
+    """Why the run cannot go on after going back, if that is known already."""
 
     @property
     def shows_rate(self) -> bool:
         """Whether it is evidence against the rate by itself."""
         return self.cause is Cause.GROWTH or self.from_the_start
-
-
-class Obstacle(Enum):
-    """Why a failure is not rolled back."""
-
-    NO_EARLIER_WEIGHTS = 1
-    BUDGET_SPENT = 2
-    AT_FLOOR = 3
-    NO_SNAPSHOT = 4
-    TOO_FAR = 5
-    NO_DATA_LEFT = 6
-    CANNOT_WRITE = 7
-    CANNOT_READ = 8

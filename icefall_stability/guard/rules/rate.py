@@ -67,6 +67,8 @@ def plan_rollback(
     if rate_is_cause:
         base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
 
+    if failure.cause is Cause.HARMFUL_DATA:
+        snapshots = [s for s in snapshots if s.updates < began_at] or snapshots
     target = last_good = _last_good(snapshots, failure)
     if recurs and failure.cause in _OVERFLOWS and earlier[-1].base_lr > ledger.base_lr:
         # A lower rate was no cure, so the activations had already grown in that snapshot.
@@ -83,6 +85,8 @@ def plan_rollback(
     most_steps = math.inf if config.max_rollback_steps is None else config.max_rollback_steps
     if target is None:
         obstacle = Obstacle.NO_SNAPSHOT
+    elif failure.obstacle:
+        obstacle = failure.obstacle
     elif not lasted and failure.cause is Cause.NON_FINITE:
         obstacle = Obstacle.NO_EARLIER_WEIGHTS
     elif len(ledger.tries) >= config.max_rollbacks:

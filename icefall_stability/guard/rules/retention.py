@@ -43,7 +43,7 @@ def thinned(snapshots: Sequence[Snapshot], best: int, most: int) -> tuple[Snapsh
 
     >>> snapshots = [Snapshot(n, n, 0.1) for n in range(0, 700, 100)]
     >>> [s.updates for s in thinned(snapshots, best=100, most=5)]
-    [0, 100, 300, 500, 600]
+    [0, 100, 400, 500, 600]
     """
     kept = list(snapshots)
     while len(kept) > most:

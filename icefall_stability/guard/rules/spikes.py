@@ -25,19 +25,25 @@ class Spike(NamedTuple):
     """What it counts as among the recent norms. It is capped, so huge ones never become data."""
 
 
-def find_spike(norm: float, recent: Sequence[float], ratio: float) -> Spike | None:
+def find_spike(
+    norm: float, recent: Sequence[float], highest_mean: float, ratio: float
+) -> Spike | None:
     """A spike stands out from the median by ``ratio``, and from the high quantile too.
 
-    >>> find_spike(50.0, [1.0] * 20, ratio=10).limit
+    Args:
+      highest_mean: The highest level that the run's norms have had. Hard data gives a gradient
+        like that of an untrained model, however small the usual one has become.
+
+    >>> find_spike(50.0, [1.0] * 20, highest_mean=1.0, ratio=10).limit
     10.0
-    >>> find_spike(50.0, [1.0] * 17 + [40.0] * 3, ratio=10) is None
+    >>> find_spike(50.0, [1.0] * 17 + [40.0] * 3, highest_mean=1.0, ratio=10) is None
     True
     """
     if not (recent and ratio * min(recent) < norm < math.inf):
         return None
     ordered = sorted(recent)
     usual = ordered[len(ordered) // 2]
-    cap = ratio * ratio * usual
+    cap = max(ratio * ratio * usual, HIGH_MULTIPLE * highest_mean)
     if len(ordered) <= HIGH_RANK:  # too little is known for anything but a huge one
         limit = cap
     else:
