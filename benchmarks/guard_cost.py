@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from icefall_stability import Guard, GuardConfig, testing
-from icefall_stability.guard.rules.thresholds import LIMITS
 
 from .an4 import Setup, Training, arguments, load
 
@@ -80,15 +78,11 @@ def step(rank, world_size, args):
     before, after = take_turns([stock_step, guarded_step], len(batches), time.process_time)
     audits = [b - a for a, b, count in zip(before, after, passes[2:]) if count > 1]
     same = same_weights(stock.model, guarded.model)
-    with mock.patch.dict(vars(LIMITS), audit_every=1):  # a routine audit, without the wait for it
-        start = time.process_time()
-        guarded.step(batches[-1])
-    audit = (time.process_time() - start - after[-1]) / statistics.mean(before)
     return (
         f"{len(before)} steps of {1000 * statistics.mean(before):.0f} ms: guarded / stock ="
         f" {sum(after) / sum(before):.4f} in all, {median_ratio(before, after):.4f} at the median"
-        f" step. {len(audits)} audits took {sum(audits) / sum(before):.2%}. A routine one"
-        f" costs {audit:.1f} steps, or {audit / LIMITS.audit_every:.2%}. Same weights: {same}"
+        f" step. {len(audits)} audits took {sum(audits) / sum(before):.2%}, with their snapshots."
+        f" Same weights: {same}"
     )
 
 

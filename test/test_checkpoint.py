@@ -46,7 +46,7 @@ def test_a_damaged_one_gives_way(tmp_path, model, damage, caplog):
     save(tmp_path, model, "epoch-1", "epoch-2")
     (tmp_path / "epoch-2.pt").write_bytes(damage((tmp_path / "epoch-2.pt").read_bytes()))
     assert load_latest_checkpoint(tmp_path)["name"] == "epoch-1"
-    assert "epoch-2.pt cannot be read" in caplog.text
+    assert "epoch-2.pt is damaged" in caplog.text
     (tmp_path / "epoch-1.pt").unlink()
     with pytest.raises(ValueError, match="Move them away"):
         load_latest_checkpoint(tmp_path)

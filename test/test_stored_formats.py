@@ -210,12 +210,12 @@ def test_a_preempted_run_goes_on_as_it_did_and_finishes(bad_corpus, preempted):
 
 
 @pytest.mark.library
-def test_a_failure_after_the_stored_ones_goes_a_snapshot_further_back(bad_corpus, preempted):
-    snapshot = load(next(preempted.glob("stability/snapshots/*-0.pt")))
+def test_a_failure_after_the_stored_ones_returns_to_a_stored_snapshot(bad_corpus, preempted):
+    snapshot = load(next(preempted.glob("stability/snapshots/*-50.pt")))
     job = Job(bad_corpus, preempted)
     assert next(job.steps([NanWeight(step=1)]))[0].rolled_back
     assert_equal(job.model.state_dict(), snapshot["model"])
-    assert (job.params["batch_idx_train"], job.guard.base_lr) == (0, 0.00125)
+    assert (job.params["batch_idx_train"], job.guard.base_lr) == (50, 0.005)
 
 
 @pytest.mark.library
@@ -228,7 +228,8 @@ def test_the_ledger_keeps_a_base_lr_that_was_lowered_after_the_checkpoint(bad_co
 
 @pytest.mark.library
 def test_a_new_run_keeps_the_quarantine_and_the_earlier_status(bad_corpus, preempted):
-    job, listed = Job(bad_corpus, preempted, num_epochs=1), {"take #2", "train-11", "train-7"}
+    job = Job(bad_corpus, preempted, num_epochs=1, guard_auto_resume=False)
+    listed = {"take #2", "train-11", "train-7"}
     assert not job.went_on and job.guard.quarantined == read_quarantine(preempted) == listed
     trained = {cut_id for _, cuts in job.steps() for cut_id in cuts}
     assert trained == {f"train-{number}" for number in range(48)} - listed

@@ -122,6 +122,13 @@ def make_unalignable(batch, rows):
     return batch
 
 
+def shift_text(batch):
+    """As when a file of transcripts is off by one line."""
+    texts = batch["supervisions"]["text"]
+    batch["supervisions"]["text"] = texts[1:] + texts[:1]
+    return batch
+
+
 def without(batch, rows):
     keep = [i for i in range(len(batch["inputs"])) if i not in rows]
     sups = {
@@ -176,6 +183,19 @@ def kill_layer(run):
 
 def nan_weight(run):
     run.model.out.weight.data[0] = torch.nan
+
+
+def blow_up(run):
+    """What too high a rate leaves: weights that are finite, and far too large."""
+    run.model.out.weight.data *= 1e25
+
+
+def fail_again(run, times=1, lasting=3):
+    """At the same point each time, as a rate that is too high does."""
+    for _ in range(times):
+        run.train(lasting)
+        blow_up(run)
+        assert run.step().rolled_back
 
 
 class Rig:

@@ -217,7 +217,6 @@ def a_late_nan_weight_is_found_by_the_next_step(rig):
     assert run.step().applied and not run.is_finite()
     assert run.step().rolled_back
     assert_recovered(run)
-    assert len(reads(run.step)) == 2  # the run is young again
 
 
 def weights_are_checked_before_they_are_kept(rig, period):
@@ -251,8 +250,9 @@ def a_settled_step_reads_once(rig):
     run = rig(**scaled(), scheduler=Eden, clip_norm=5.0, snapshot_every=1000)
     run.params.update(save_every_n=YOUNG + 4, average_period=YOUNG + 7)
     run.step()  # it takes the first snapshot
-    found = {number: reads(run.step) for number in range(2, YOUNG + 10)}
-    twice = {*range(YOUNG + 1), YOUNG + 4, YOUNG + 7}
+    run.train(YOUNG - 2)
+    found = {number: reads(run.step) for number in range(YOUNG, YOUNG + 10)}
+    twice = {YOUNG + 4, YOUNG + 7}
     expected = {n: 1 + (n in twice) + (n % 50 == 2) for n in found}  # activations are sampled
     assert not {n: places for n, places in found.items() if len(places) != expected[n]}
     assert len(reads(lambda: run.step().grad_norm)) == 1
@@ -261,8 +261,8 @@ def a_settled_step_reads_once(rig):
 
 
 def a_held_batch_reads_once(rig):
-    """The update of a young run reads twice, and once more for the scale or the summed norm."""
-    for options, in_update in [({}, 2), (scaled(), 3), ({"clip_running": 2.0}, 3)]:
+    """The update reads once, and once more for the scale or the summed norm."""
+    for options, in_update in [({}, 1), (scaled(), 2), ({"clip_running": 2.0}, 2)]:
         run = rig(**PLAIN, **options, accumulate=2)
         run.train(2)
         assert [len(reads(run.step)) for _ in range(2)] == [1, in_update], options
@@ -311,7 +311,7 @@ def two_ranks_average_their_gradients(rig):
         mean = sum(ctc(stock.model, make_batch(first + number))[0] for first in (0, 1000)) / 2
         stock.stock_step(loss_fn=lambda *_, mean=mean: (mean, None))
     assert state(run)[0] == state(stock)[0]
-    assert len(found) == 2  # as on one rank, while the run is young
+    assert len(found) == 1  # as on one rank
 
 
 def two_ranks_recover_together(rig):

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from icefall_stability import InputError, TrainingAborted, read_quarantine
 from icefall_stability.guard.data import dataset as loading
-from icefall_stability.guard.data.quarantine import QuarantineFile
+from icefall_stability.guard.data.quarantine import Entry, QuarantineFile
 
 from .rig import DIM, ctc, ids, make_batch, make_unalignable
 from .test_loader import energy, feature_cut
@@ -227,9 +227,42 @@ def test_a_raising_cut_alone_in_the_first_batch(run):
 @example(names={"#7", "take #2", "", "# icefall_stability quarantine, version 9"})
 def test_any_id_survives_the_file(tmp_path_factory, names):
     file = QuarantineFile(tmp_path_factory.mktemp("list") / "quarantine.txt")
-    notes = dict.fromkeys(names, "error, step 1, 0.50 s. a # b")
+    notes = dict.fromkeys(names, Entry("error", step=1, seconds=0.5, detail="a # b"))
     file.read(notes)
     assert file.read({}) == notes
+
+
+def test_a_line_that_the_user_has_copied_or_edited_is_the_users(tmp_path):
+    file = QuarantineFile(tmp_path / "quarantine.txt")
+    file.read(dict.fromkeys("ab", Entry("error", step=1, seconds=0.5)))
+    *header, first, second = file.path.read_text().splitlines()
+    lines = [
+        *header,
+        first,
+        "c" + first[1:],
+        second + " keep it out",
+        "d  # error, step 1, 0.50 s.",
+    ]
+    file.path.write_text("\n".join(lines))
+    reasons = {name: entry.reason for name, entry in file.read({}).items()}
+    assert reasons == {"a": "error", "b": None, "c": None, "d": None}
+
+
+def test_an_append_that_fails_leaves_no_half_line(tmp_path, full_disk):
+    file = QuarantineFile(tmp_path / "quarantine.txt")
+    file.edit(add={"first": Entry("error")})
+    before = file.path.read_bytes()
+    with full_disk(bytes_left=len(before) + 3):
+        file.edit(add={"second": Entry("error")})
+    assert file.path.read_bytes() == before
+
+
+def test_an_id_cannot_forge_a_line_of_the_log(run, caplog):
+    batch = make_batch(1)
+    batch["supervisions"]["cut"][0].id = "\x1b[2J\nEpoch 9"
+    batch["inputs"][0] = torch.nan
+    run.step(batch)
+    assert "(\\x1b[2J\\nEpoch 9)" in caplog.text
 
 
 def test_a_file_in_another_encoding_is_named(tmp_path):

@@ -43,11 +43,11 @@ def test_fp16_overflow_is_routine(rig, fp16, scheduler):
     expected = train_stock(stock, 40, clip=5.0)
     run = rig(**fp16(2.0**20, growth_interval=5), scheduler=scheduler, clip_norm=5.0)
     calls = []
-    steps = run.train(40, lambda model, batch: calls.append(1) or ctc(model, batch))
+    steps = run.train(40, lambda model, batch: calls.append(model.training) or ctc(model, batch))
     assert {step.reason for step in steps} == {"overflow", None}
     assert run.fingerprint() == expected
     assert run.scaler.state_dict() == stock.scaler.state_dict()
-    assert len(calls) == 40 and not run.incidents()
+    assert sum(calls) == 40 and not run.incidents()
 
 
 def test_bf16(rig):
@@ -158,7 +158,7 @@ def test_a_mask_of_infinities_is_no_fault(rig):
 
 def test_params_stay_printable(run):
     run.train(3)
-    assert json.loads(json.dumps(run.params))["stability"]["version"] == 2
+    assert json.loads(json.dumps(run.params))["stability"]["version"] == 3
 
 
 def test_refusals(tmp_path):

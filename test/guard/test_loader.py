@@ -116,7 +116,10 @@ def test_making_up_takes_a_new_order_and_resumes_exactly(rig, cuts, kind, worker
 
     whole, first = rig(), rig()
     seen = train(whole)
-    assert len(seen) == whole.params["batch_idx_train"] + 14 and seen[-14:-7] != seen[-21:-14]
+    assert (
+        len(seen) == whole.params["batch_idx_train"] + 6
+        and seen[-6:] != seen[-whole.count // 2 :][:6]
+    )
     sampler_state = train(first, stop=len(seen) - 3)
     second = rig(first.exp_dir, checkpoint=first.checkpoint())
     assert train(second, sampler_state) == seen[-3:]

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from icefall_stability import Guard
 from icefall_stability.testing import GradientSpike, InfLoss, NanWeight, OutOfMemory
 
-from .rig import Eden, Net, ctc, make_batch
+from .rig import Eden, Net, ctc, fail_again, make_batch
 
 
 def warm_then_cosine(optimizer):
@@ -74,7 +74,8 @@ def test_a_back_off_after_the_last_checkpoint_survives(rig):
     first = rig(scheduler=Eden)
     first.train(5)
     checkpoint = first.checkpoint()
-    first.train(6, faults=[NanWeight(7), NanWeight(10)])
+    fail_again(first, 2, lasting=1)
+    first.step()
     second = rig(first.exp_dir, scheduler=Eden, checkpoint=checkpoint)
     assert (second.guard.base_lr, second.guard.rollbacks) == (0.0025, 2)
     assert second.scheduler.base_lrs == [0.00125, 0.0025]
@@ -85,7 +86,8 @@ def test_a_back_off_after_the_last_checkpoint_survives(rig):
 @pytest.mark.parametrize("scheduler", SCHEDULERS[1:4])
 def test_without_params_in_either_order(rig, scheduler, load_first):
     first = rig(scheduler=scheduler)
-    first.train(8, faults=[NanWeight(3), NanWeight(6)])
+    fail_again(first, 2)
+    first.train(2)
     saved = first.checkpoint()
     model = Net()
     weight, *rest = model.parameters()
@@ -127,6 +129,16 @@ def test_a_rate_that_jumps_gets_a_loud_warning(rig, caplog):
     checkpoint = {**first.checkpoint(), "optimizer": None, "scheduler": None}
     rig(scheduler=scheduler, checkpoint=checkpoint).step()
     assert "THE LEARNING RATE JUMPED ON LOAD" in caplog.text
+
+
+def test_an_optimizer_that_the_script_has_not_loaded_is_loaded(rig):
+    first = rig(scheduler=Eden)
+    first.train(3)
+    checkpoint = first.checkpoint()
+    second = rig(scheduler=Eden, checkpoint={**checkpoint, "optimizer": None, "scheduler": None})
+    second.guard.resume(checkpoint)
+    first.train(2), second.train(2)
+    assert second.fingerprint() == first.fingerprint()
 
 
 def test_foreign_states_are_refused_by_name(run):

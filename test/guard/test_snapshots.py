@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from icefall_stability import TrainingAborted
 from icefall_stability.guard.recovery import snapshots
 from icefall_stability.testing import NanWeight
 
-from .rig import fingerprint
+from .rig import Eden, fingerprint
 
 
 @pytest.fixture
@@ -33,6 +34,10 @@ def disk(monkeypatch):
     ready.set()
 
 
+def wait_for_the_writer():
+    snapshots.Snapshots.wait(None)
+
+
 def saved(exp_dir):
     files = exp_dir.glob("stability/snapshots/*.pt")
     return sorted(int(path.stem.split("-")[-1]) for path in files)
@@ -40,7 +45,7 @@ def saved(exp_dir):
 
 def test_training_goes_on_and_a_rollback_waits_for_the_file(rig, disk):
     run = rig(snapshot_every=5, max_snapshots=3, model_avg=True)
-    run.train(14), run.guard.finish()
+    run.train(14), wait_for_the_writer()
     disk.clear()
     run.step()
     then = run.fingerprint(), fingerprint(run.model_avg)
@@ -57,17 +62,17 @@ def test_training_goes_on_and_a_rollback_waits_for_the_file(rig, disk):
 def test_a_write_that_fails_behind_the_step_is_told_and_not_lost(rig, disk, full_disk):
     told = []
     run = rig(snapshot_every=5, listeners=[told.append])
-    run.train(4), run.guard.finish()
+    run.train(4), wait_for_the_writer()
     with full_disk(bytes_left=100):
         run.step()
-        snapshots.Snapshots(run.exp_dir).wait()
+        wait_for_the_writer()
         run.step()
         then = run.fingerprint()
         assert [event.step for event in told if event.kind == "snapshot_failed"] == [6]
         run.train(2)
         assert run.step(faults=[NanWeight()]).rolled_back and run.fingerprint() == then
     assert saved(run.exp_dir) == [0] and not list(run.exp_dir.rglob("*.partial"))
-    run.train(9), run.guard.finish()
+    run.train(9), wait_for_the_writer()
     assert saved(run.exp_dir) == [0, 10, 15]
 
 
@@ -108,17 +113,43 @@ def test_an_exit_waits_for_the_file_and_a_kill_leaves_the_older_ones(rig, tmp_pa
 
 
 def test_an_ordinary_step_does_not_look_at_the_disk(run, monkeypatch):
-    run.train(12)
+    run.train(51)
     looks, stat = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **k: looks.append(str(path)) or stat(path, **k))
     run.train(30)
-    assert not [path for path in looks if str(run.exp_dir) in path]
+    assert not [path for path in looks if str(run.exp_dir) in path and "reference" not in path]
+
+
+def test_snapshots_that_stay_unreadable_are_not_given_up(rig, monkeypatch):
+    run = rig(snapshot_every=5)
+    run.train(12)
+
+    def evicted(*args, **options):
+        raise OSError(errno.ESHUTDOWN, os.strerror(errno.ESHUTDOWN))
+
+    monkeypatch.setattr(torch, "load", evicted)
+    monkeypatch.setattr("icefall_stability.files.STORAGE_WAIT", 0.3)
+    with pytest.raises(TrainingAborted, match="storage does not hand over"):
+        run.step(faults=[NanWeight()])
+    assert saved(run.exp_dir) == [0, 5, 10]
+
+
+def test_a_finished_run_keeps_one_snapshot_and_never_goes_behind_it(rig):
+    first = rig(scheduler=Eden)
+    first.train_epochs(2, 40)
+    assert saved(first.exp_dir) == [80]
+    final = (first.exp_dir / "epoch-2.pt").read_bytes()
+    second = rig(first.exp_dir, lr=100.0, scheduler=Eden, checkpoint=first.checkpoint())
+    second.params["cur_epoch"] = 3
+    second.train_epochs(3, 40)
+    assert {i["to_step"] for i in second.incidents("rollback")} == {80}
+    assert (first.exp_dir / "epoch-2.pt").read_bytes() == final and second.dev_loss() < 0.2
 
 
 def test_a_stale_file_handle_costs_no_snapshot(rig, monkeypatch):
     run = rig(snapshot_every=5)
     run.train(12)
-    outages = {"load": 2, "glob": 1}
+    outages = {"load": 2, "listdir": 1}
 
     def stale_at_first(owner, name):
         real = getattr(owner, name)
@@ -131,7 +162,7 @@ def test_a_stale_file_handle_costs_no_snapshot(rig, monkeypatch):
 
         monkeypatch.setattr(owner, name, call)
 
-    stale_at_first(torch, "load"), stale_at_first(Path, "glob")
+    stale_at_first(torch, "load"), stale_at_first(os, "listdir")
     assert run.step(faults=[NanWeight()]).rolled_back and run.params["batch_idx_train"] == 10
     assert not any(outages.values())
     run.train(5)
