@@ -10,7 +10,7 @@ Names load on first use, so importing the package does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .checkpoint.io import average_checkpoints as average_checkpoints
