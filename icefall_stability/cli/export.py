@@ -11,14 +11,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..recipe.flags import add_switch, needing_extra
+from ..flags import add_flag
+from ..recipe.flags import needing_extra
 from . import decode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     decode.add_arguments(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="to write")
-    add_switch(parser, "--onnx", "write a CTC model as ONNX, with tokens.txt beside it")
+    add_flag(parser, "--onnx", "bool", help="write a CTC model as ONNX, with tokens.txt beside it")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -14,8 +14,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..flags import add_flag
 from ..recipe.corpus import DOWNLOADS, SYNTHETIC
-from ..recipe.flags import add_switch, add_work_dir, needing_extra
+from ..recipe.flags import add_work_dir, needing_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="at most so many BPE pieces, or 0 for characters (default: fits the corpus)",
     )
-    add_switch(parser, "--speed-perturb", "add copies at 0.9 and 1.1 (default: for real speech)")
+    add_flag(
+        parser,
+        "--speed-perturb",
+        "bool",
+        help="add copies at 0.9 and 1.1 (default: for real speech)",
+    )
     parser.add_argument(
         "--musan-dir", type=Path, metavar="DIR", help="a folder of noise to mix into training"
     )
-    add_switch(parser, "--allow-commands", "run the shell commands in a wav.scp or a manifest")
+    add_flag(
+        parser, "--allow-commands", "bool", help="run the shell commands in a wav.scp or a manifest"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

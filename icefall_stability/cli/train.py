@@ -14,7 +14,8 @@ import argparse
 from dataclasses import fields
 
 from .. import GuardConfig, InputError
-from ..recipe.flags import add_switch, add_work_dir, needing_extra
+from ..flags import add_field
+from ..recipe.flags import add_work_dir, needing_extra
 from ..recipe.settings import Settings, check_flags, flag
 
 
@@ -30,18 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check-flags", action="store_true", help="check the flags and exit")
     group = parser.add_argument_group("settings")
     for spec in fields(Settings):
-        default = int(spec.default) if isinstance(spec.default, bool) else spec.default
-        note = " *" if spec.metadata.get("fitted") else f" (default: {default})" * (default != "")
-        summary = spec.metadata["help"] + note
-        if isinstance(spec.default, bool):
-            add_switch(group, flag(spec.name), summary)
-        elif "choices" in spec.metadata:
-            group.add_argument(flag(spec.name), choices=spec.metadata["choices"], help=summary)
-        else:
-            metavar = {int: "N", float: "X", str: "FILE"}[type(spec.default)]
-            group.add_argument(
-                flag(spec.name), type=type(spec.default), metavar=metavar, help=summary
-            )
+        add_field(group, flag(spec.name), spec)
     GuardConfig.add_arguments(parser)
 
 

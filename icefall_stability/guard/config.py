@@ -9,20 +9,9 @@ from functools import partial
 from typing import Any
 
 from ..err import InputError, as_mapping
+from ..flags import add_field
 
 FLAG_PREFIX = "guard_"
-
-_SWITCH = {
-    **dict.fromkeys(("1", "true", "t", "yes", "y"), True),
-    **dict.fromkeys(("0", "false", "f", "no", "n"), False),
-}
-_KINDS: dict[str, tuple[Any, str, str]] = {
-    "bool": (lambda word: _SWITCH[word.lower()], "0|1", "1 or 0"),
-    "int": (int, "N", "a whole number"),
-    "float": (float, "X", "a number"),
-    "str": (str, "TEXT", "text"),
-}
-"""For a setting's type: how a flag's word is read, and what it is called in the help and errors."""
 
 
 def _setting(default: Any, help: str, flag: str | None = None) -> Any:
@@ -173,17 +162,8 @@ class GuardConfig:
         """
         group = parser.add_argument_group("stability guard")
         for spec in fields(cls):
-            kind = str(spec.type).partition(" ")[0]
-            default = int(spec.default) if isinstance(spec.default, bool) else spec.default
-            alone: dict[str, Any] = {"nargs": "?", "const": True} if kind == "bool" else {}
-            group.add_argument(
-                "--" + _params_key(spec).replace("_", "-"),
-                type=partial(_parse, spec),
-                default=argparse.SUPPRESS,
-                metavar=_KINDS[kind][1],
-                help=f"{spec.metadata['help']} (default: {default})",
-                **alone,
-            )
+            flag = "--" + _params_key(spec).replace("_", "-")
+            add_field(group, flag, spec, check=partial(_check, spec), default=argparse.SUPPRESS)
 
     @classmethod
     def from_params(cls, params: Any, **settings: Any) -> GuardConfig:
@@ -202,17 +182,8 @@ class GuardConfig:
         return cls(**{**settings, **{flags[key]: given[key] for key in flags if key in given}})
 
 
-def _parse(spec: Any, word: str) -> Any:
-    kind, _, optional = spec.type.partition(" ")
-    if optional and word.lower() == "none":
-        return None
-    read, _, expected = _KINDS[kind]
-    try:
-        return getattr(GuardConfig(**{spec.name: read(word)}), spec.name)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    except (KeyError, ValueError):
-        raise argparse.ArgumentTypeError(f"give {expected}, not {word!r}") from None
+def _check(spec: Any, value: Any) -> None:
+    GuardConfig(**{spec.name: value})
 
 
 def _is_command(text: str | None) -> bool:

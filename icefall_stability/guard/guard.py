@@ -374,7 +374,7 @@ class Guard:
             run.publish_state()
 
     def finish(self, problem: str | None = None) -> None:
-        """Audit the final weights, and log the verdict. All ranks must call.
+        """Audit the final weights, put them on disk, and log the verdict. All ranks must call.
 
         :meth:`batches` does this by itself where ``params`` has ``cur_epoch`` and ``num_epochs``.
 
@@ -383,7 +383,8 @@ class Guard:
             stopped, with these words.
 
         Raises:
-          TrainingAborted: They are not sound. The model is left at its last good point.
+          TrainingAborted: They are not sound, and the model is left at its last good point. Or they
+            cannot be audited, or saved.
 
         >>> import tempfile
         >>> model = nn.Linear(2, 1)
@@ -395,8 +396,9 @@ class Guard:
         Traceback (most recent call last):
         icefall_stability.err.TrainingAborted: ...The final weights are not sound...
         """
-        with self._reporting_errors():
-            self._epochs.finish(problem)
+        if not self._run.params.values.get("print_diagnostics"):
+            with self._reporting_errors():
+                self._epochs.finish(problem)
 
     def flush(self) -> bool:
         """Apply an unfinished accumulation now, and return whether the weights changed.

@@ -6,7 +6,6 @@ import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from .. import InputError
 
@@ -23,19 +22,6 @@ def add_work_dir(parser: argparse.ArgumentParser, exp_dir: bool = False) -> None
         parser.add_argument(
             "--exp-dir", type=Path, metavar="DIR", help="of this run (default: <work-dir>/exp)"
         )
-
-
-def add_switch(parser: Any, flag: str, help: str) -> None:
-    """A flag that takes icefall's ``1``, ``0``, ``true`` or ``false``. Alone it means 1."""
-    parser.add_argument(flag, type=_switch, nargs="?", const=True, metavar="0|1", help=help)
-
-
-def _switch(word: str) -> bool:
-    if word.lower() in ("1", "true", "t", "yes", "y"):
-        return True
-    if word.lower() in ("0", "false", "f", "no", "n"):
-        return False
-    raise argparse.ArgumentTypeError(f"give 1 or 0, not {word!r}")
 
 
 @contextmanager

@@ -17,6 +17,8 @@ SAMPLERS = ("bucketing", "batch_shuffle", "batch_shuffle_clipped", "instance_shu
 def _flag(default: Any, help: str, **rules: Any) -> Any:
     """Rules: ``choices``; ``least`` and ``most``, or ``above`` and ``below``; ``fitted`` if the
     default follows the corpus; ``fixed`` if a run cannot change it once it has begun."""
+    if rules.get("fitted"):
+        rules["note"] = "*"
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -32,7 +34,9 @@ class Settings:
     loss: str = _flag(
         "ctc", "the last two need k2", choices=("ctc", "k2-ctc", "pruned-rnnt"), fixed=True
     )
-    finetune_ckpt: str = _flag("", "start from this file of `export`, at a lower rate", fixed=True)
+    finetune_ckpt: str = _flag(
+        "", "start from this file of `export`, at a lower rate", fixed=True, metavar="FILE", note=""
+    )
 
     num_epochs: int = _flag(30, "the last epoch to train", least=1, fitted=True)
     base_lr: float = _flag(0.003, "the peak learning rate", above=0, fitted=True)
