@@ -10,7 +10,7 @@ import time
 import torch
 
 from icefall_stability import Guard
-from icefall_stability.guard.recovery.audit import Auditor
+from icefall_stability.guard.recovery.monitor import Monitor
 
 from .gauntlet.tasks import Regression
 
@@ -23,22 +23,24 @@ FAULTS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000, help="before the first fault")
-    steps = parser.parse_args().steps
+    parser.add_argument("--steps", type=int, default=20_000, help="before the first fault")
+    parser.add_argument("--cuts", type=int, default=64, help="in a batch")
+    args = parser.parse_args()
+    steps = args.steps
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     task, events, audits = Regression(random.Random(0)), [], []
-    model, audit = task.model(), Auditor.audit
+    model, audit = task.model(), Monitor.examine
 
-    def timed(*args):
+    def timed(*args, **options):
         start = time.process_time()
-        result = audit(*args)
+        result = audit(*args, **options)
         audits.append(time.process_time() - start)
         return result
 
-    Auditor.audit = timed
-    batches = [task.batch(n) for n in range(997)]
+    Monitor.examine = timed
+    batches = [task.batch(n, size=args.cuts) for n in range(997)]
     with tempfile.TemporaryDirectory() as folder:
         optimizer = torch.optim.Adam(model.parameters(), 2e-3)
         guard = Guard(model, optimizer, exp_dir=folder, listeners=[events.append])

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from . import skips
+
 # Tests run side by side and start processes of their own: one thread each is fastest.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -23,6 +25,21 @@ def pytest_collection_modifyitems(items):
         )
         if tested or re.match(r"icefall_stability/(?!cli|recipe)", item.nodeid):
             item.add_marker("library")
+
+
+def unexpected_skips(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    return skips.unexpected(reporter.stats.get("skipped", []) if reporter else [])
+
+
+def pytest_sessionfinish(session):
+    if session.exitstatus == pytest.ExitCode.OK and unexpected_skips(session.config):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for reason in unexpected_skips(config):
+        terminalreporter.line(f"This lane does not allow this skip: {reason}", red=True)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@
 #              tests, on the oldest versions that it supports.
 #   zipformer  .venv-zipformer, 5.5 GB: the real Zipformer, ScaledAdam and Eden
 #
-# Tests skip, with the reason, unless these are set:
+# A skip fails the lane unless test/skips.py allows it, as it does where these are not set:
 #   ICEFALL_ROOT            a checkout of k2-fsa/icefall
 #   ICEFALL_STABILITY_DATA  a folder of real speech and logs (see docs/architecture.md)
 set -euo pipefail
@@ -57,4 +57,4 @@ case $lane in
   *) echo "There is no lane '$lane'; choose main, k2 or zipformer." >&2; exit 2 ;;
 esac
 
-OMP_NUM_THREADS=1 exec "$PYTHON" -m pytest -q -n auto --maxprocesses 4 --dist worksteal "${select[@]}" "$@"
+TEST_LANE=$lane OMP_NUM_THREADS=1 exec "$PYTHON" -m pytest -q -n auto --maxprocesses 4 --dist worksteal "${select[@]}" "$@"

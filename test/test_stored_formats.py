@@ -12,6 +12,8 @@ In ``stored/v2``, where the guard's state, the ledger and the quarantine are at 
 - ``preempted/`` is the exp dir of ``stored/job.py`` after a SIGTERM at step 70. It has had a NaN
   cut, two cuts listed by the user, and two rollbacks to step 50, which ``epoch-3.pt`` precedes.
   ``preempted-next.json`` has that run's next four batches and its weights after them.
+- ``work/`` is the recipe's work dir after a SIGTERM in its second epoch, without the features.
+- ``hung/`` has the incidents and the report of a hang.
 - ``died-twice.txt`` is its record of deaths, after two further starts were killed in step 72.
 - ``patched/`` has the toy recipe as ``patch`` left it, with no ``guard.finish()``.
 """
@@ -263,3 +265,25 @@ def test_doctor_reads_the_status_and_the_failure_record(capsys):
     assert found["preempted"] and "checkpoint-70.pt" in note["evidence"][0]["text"]
     (failure,) = found["failures"]
     assert (failure["step"], failure["first_non_finite"]) == (54, "0.weight")
+
+
+def test_doctor_reads_a_hang(capsys):
+    main(["doctor", str(V2 / "hung"), "--json"])
+    assert "hang" in {finding["kind"] for finding in json.loads(capsys.readouterr().out)["findings"]}
+
+
+def test_a_preempted_work_dir_trains_on(tmp_path):
+    from .recipe.helpers import write_corpus as write_tones
+
+    write_tones(tmp_path / "corpus")
+    work = shutil.copytree(V2 / "work", tmp_path / "work")
+    listing, tokens = work / "data" / "corpus.json", Path("data", "lang", "bpe.model")
+    listing.write_text(listing.read_text().replace("/tmp/v2", str(tmp_path)))
+    assert main(["prepare", "--work-dir", str(work)]) == 0
+    shutil.copy(V2 / "work" / tokens, work / tokens)
+
+    assert main(["train", "--work-dir", str(work)]) == 0
+    before, last = load(V2 / "work" / "exp" / "checkpoint-6.pt"), load(work / "exp" / "epoch-2.pt")
+    assert (last["batch_idx_train"], last["progress"]["batches_seen"]) == (8, 8)
+    assert last["progress"]["untrained_loss"] == before["untrained_loss"]
+    assert last["stability"]["ledger"]["run"] == before["stability"]["ledger"]["run"]
