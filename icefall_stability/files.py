@@ -64,12 +64,12 @@ class CutOff(InputError):
 
 def retry_io(work: Callable[[], T]) -> T:
     """Try again, with growing waits, while the storage is away. A missing file fails at once."""
-    waited = 0.0
+    waited, outer = 0.0, sys.exc_info()[1]
     while True:
         try:
             return work()
         except Exception as error:
-            cause = _storage_error(error)
+            cause = _storage_error(error, outer)
             if cause is None or cause.errno in _LASTING or waited >= STORAGE_WAIT:
                 raise
         seconds = min(waited + FIRST_WAIT, STORAGE_WAIT - waited)
@@ -82,10 +82,11 @@ def read_stored(path: Path, read: Callable[[Path], T]) -> T:
 
     So no caller can take a file that cannot be read for one that is missing or damaged.
     """
+    outer = sys.exc_info()[1]
     try:
         return retry_io(lambda: read(path))
     except Exception as error:
-        if (cause := _storage_error(error)) is None:
+        if (cause := _storage_error(error, outer)) is None:
             raise
         raise Unreadable(
             f"{path} cannot be read: {cause.strerror}. Mend the storage or the file's permissions,"
@@ -115,9 +116,13 @@ def append_lines(path: Path, data: bytes) -> None:
             raise
 
 
-def _storage_error(error: BaseException | None) -> OSError | None:
-    """The error of the storage behind this one. ``zipfile`` hides such errors in its own."""
-    while error is not None:
+def _storage_error(error: BaseException | None, outer: BaseException | None) -> OSError | None:
+    """The error of the storage behind this one. ``zipfile`` hides such errors in its own.
+
+    Args:
+      outer: What the caller was handling already, which is no cause of this one.
+    """
+    while error is not None and error is not outer:
         if isinstance(error, OSError) and error.errno not in (None, *_NOT_THE_STORAGE):
             return error
         error = None if isinstance(error, Unreadable) else error.__cause__ or error.__context__

@@ -269,7 +269,9 @@ def test_doctor_reads_the_status_and_the_failure_record(capsys):
 
 def test_doctor_reads_a_hang(capsys):
     main(["doctor", str(V2 / "hung"), "--json"])
-    assert "hang" in {finding["kind"] for finding in json.loads(capsys.readouterr().out)["findings"]}
+    assert "hang" in {
+        finding["kind"] for finding in json.loads(capsys.readouterr().out)["findings"]
+    }
 
 
 def test_a_preempted_work_dir_trains_on(tmp_path):

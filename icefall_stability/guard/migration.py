@@ -69,7 +69,7 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
             for cut_id, comment in old["quarantine"].items()
         },
         "snapshots": [_picked(s, "updates", "step", "lr", "file") for s in old["snapshots"]],
-        "suspicion": old["suspicion"] and _picked(old["suspicion"], "since", "sudden", "spent"),
+        "suspicion": old["suspicion"] and _picked(old["suspicion"], "since", "spent"),
         "precision": _picked(precision, "bf16", "fp32_blocks"),
         "overflows": {
             "steps": precision.get("overflows", ()),

@@ -39,7 +39,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 YOUNG = 100
-"""Updates after a start or a rollback in which the weights are checked at every step."""
+"""Updates by which the first audits are over."""
 
 
 class DeviceNet(Net):
@@ -257,7 +257,9 @@ def a_settled_step_reads_once(rig):
     assert not {n: places for n, places in found.items() if len(places) != expected[n]}
     assert len(reads(lambda: run.step().grad_norm)) == 1
     assert len(reads(run.step, faults=[NanInput()])) == 1  # screened on the host
-    assert len(reads(run.step, faults=[GradientSpike()])) == 2  # are the weights to blame?
+    assert (
+        len(reads(run.step, faults=[GradientSpike(factor=1e8)])) == 2
+    )  # are the weights to blame?
 
 
 def a_held_batch_reads_once(rig):

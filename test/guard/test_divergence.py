@@ -122,6 +122,8 @@ def test_a_runaway_that_is_caught_early_is_cut_where_it_stands(rig):
 
     run = rig(net=NO_NORM)
     run.train_epochs(9, 100, swell, noisy)
+    before_the_cut = torch.load(run.exp_dir / "epoch-1.pt", weights_only=False)
+    assert rig(run.exp_dir, net=NO_NORM, checkpoint=before_the_cut).guard.base_lr == 0.0025
     assert {incident["kind"] for incident in run.incidents()} - {"drift"} == {"rate_cut"}
     assert (run.count, run.guard.base_lr) == (900, 0.0025) and run.dev_loss() < 0.2
 

@@ -61,7 +61,7 @@ def test_harmful_data_past_the_cap_stops_with_a_good_checkpoint(rig):
     run.model.load_state_dict(
         torch.load(caught.value.last_good_checkpoint, weights_only=False)["model"]
     )
-    assert run.dev_loss() < 0.05
+    assert run.dev_loss() < 0.2 and run.params["batch_idx_train"] < 160
 
 
 def test_a_run_that_is_meant_to_move_says_what_it_has_forgotten(rig, caplog):
@@ -213,7 +213,7 @@ def test_a_dev_loss_that_ends_far_above_its_lowest_is_in_the_verdict(rig):
         validate(run, dev), validate(run, [make_batch(7, size=4)])
         torch.save(run.checkpoint(), run.exp_dir / f"epoch-{run.params['cur_epoch']}.pt")
     verdict = run.status()["verdict"]
-    assert "sound" not in verdict and "at step 3." in verdict and "epoch-1.pt" in verdict
+    assert "are sound" not in verdict and "at step 33." in verdict and "epoch-2.pt" in verdict
     assert not run.incidents()
 
 

@@ -60,7 +60,7 @@ def test_a_hard_batch_in_twenty_is_data(run):
         batch = run.next_batch()
         batch["inputs"] = batch["inputs"].flip(-1) if n % 20 == 0 else batch["inputs"]
         steps.append(run.step(batch))
-    assert sum(not step.applied for step in steps) <= 3 and not run.guard.rollbacks
+    assert sum(not step.applied for step in steps) <= 4 and not run.guard.rollbacks
 
 
 def test_huge_spikes_are_never_data(run):

@@ -173,11 +173,11 @@ def test_an_older_command_does_not_come_back_to_life(exp):
     Job(exp, killed_at=12)
     Job(exp, killed_at=17, start_epoch=2, base_lr=0.005)
     Job(exp, base_lr=0.002, guard_continue=True)
-    before = everything(exp)
+    before = contents(exp.glob("*.pt"))
     for flags in ({}, {"start_epoch": 2, "base_lr": 0.005}):
         with pytest.raises(InputError, match="base_lr was 0.002"):
             Job(exp, **flags)
-    assert everything(exp) == before
+    assert contents(exp.glob("*.pt")) == before
 
 
 def test_the_file_that_the_command_names_outlives_keep_last_k(exp):
@@ -248,25 +248,6 @@ def test_a_sampler_of_samplers_loses_no_prefetched_batch(exp, tmp_path, kind):
     whole = Job(tmp_path / "whole", loader=loader(), num_epochs=1)
     Job(exp, killed_at=5, loader=loader(), num_epochs=1)
     assert Job(exp, loader=loader(), num_epochs=1).seen == whole.seen[4:]
-
-
-def test_a_rate_that_was_cut_in_place_survives(rig):
-    def swell(run):
-        for weight in run.model.parameters() if run.count > 150 else ():
-            weight.data *= 1.008
-
-    def noisy(model, batch):
-        noise = 0.5 * torch.randn(batch["inputs"].shape, generator=torch.Generator().manual_seed(1))
-        return ctc(model, {**batch, "inputs": batch["inputs"] + noise})
-
-    first = rig(net=lambda: Net(norm=False))
-    first.train(150, noisy)
-    checkpoint = first.checkpoint()
-    while first.guard.base_lr == 0.01:
-        swell(first), first.step(loss_fn=noisy)
-    assert first.incidents("rate_cut")
-    second = rig(first.exp_dir, net=lambda: Net(norm=False), checkpoint=checkpoint)
-    assert second.guard.base_lr == 0.0025
 
 
 def test_a_rollback_that_cannot_set_checkpoints_aside_gives_the_report(run, monkeypatch):

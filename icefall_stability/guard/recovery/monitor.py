@@ -71,8 +71,7 @@ class Monitor:
         """Compare the weights with the best, and if they are worse, find out why."""
         run, state = self._run, self._run.state
         alarms, suspicion = state.progress.alarms, state.suspicion
-        is_sudden = suspicion.sudden if suspicion and suspicion.spent else alarms.loss_has_jumped()
-        norm_grows = alarms.norm_has_grown() and not is_sudden
+        norm_grows = alarms.norm_has_grown()
         limit = damage.limit(is_final, norm_grows)
         best_lr = state.best_snapshot.lr if state.best_snapshot else state.lr
 
@@ -97,15 +96,13 @@ class Monitor:
         """Charge the damage to the budget. Returns the failure once that is spent."""
         run, state, comparison = self._run, self._run.state, audit.comparison
         is_first, suspicion = not state.is_damaged, self._suspect(comparison)
-        if is_first:
-            suspicion.sudden = state.progress.alarms.loss_has_jumped()
         if audit.finding is Finding.DAMAGE_BY_DATA and suspicion.screening_limit is None:
             suspicion.screening_limit = comparison.screening_limit()
         state.was_suspect = True
         before = suspicion.spent
         suspicion.spent += damage.cost(audit.excess, audit.norm_grows)
         if suspicion.spent >= 1 or not can_wait:
-            return damage.failure(suspicion, comparison, audit.excess, audit.norm_grows)
+            return damage.failure(suspicion, comparison, audit.norm_grows)
 
         is_halfway = before < 0.5 <= suspicion.spent
         if (is_first or is_halfway) and (best := state.best_snapshot):
@@ -130,8 +127,8 @@ class Monitor:
             present = audit.comparison.present if audit else Losses()
             state.best, state.best_losses = state.progress.updates, replace(present, latest=())
         state.snapshot_is_due = False
-        excess = 1.0 if is_best else audit.excess if audit else math.inf
-        self._snapshots.take(excess, is_audited=audit is not None, is_final=is_final)
+        ratio = 1.0 if is_best else audit.comparison.ratio if audit else math.inf
+        self._snapshots.take(ratio, is_audited=audit is not None, is_final=is_final)
         if self._run.ranks.rank == 0:
             self._reference.remove_unused()
 
@@ -166,7 +163,7 @@ class Monitor:
             state.forgotten *= comparison.ratio
 
         if is_on_trial and state.suspicion:
-            state.suspicion.spent, state.suspicion.screening_limit = 0.0, None
+            state.suspicion.spent = 0.0
         else:
             state.suspicion = None
             self._reference.admit_candidates()

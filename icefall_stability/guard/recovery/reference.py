@@ -40,6 +40,8 @@ class Reference:
     def offer(self, sample: Sample) -> None:
         """A batch that has been trained on."""
         keys = self._run.state.reference
+        if not self._batches:  # after a restart, find out which of them are lost
+            self.samples()
         keys.offered += 1
         has_room = len(keys.members) + len(keys.candidates) < BATCHES
         if has_room or _slot(keys.offered) < BATCHES:

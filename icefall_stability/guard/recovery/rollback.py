@@ -77,7 +77,7 @@ class Recovery:
             if self._wait_for_device(where):
                 return Rejection.DEVICE
             failure = Failure(Cause.DEVICE, where, stops=True)
-        is_curable = failure.cause is Cause.GROWTH and failure.excess < damage.CURABLE_IN_PLACE
+        is_curable = failure.cause is Cause.GROWTH and failure.ratio < damage.CURABLE_IN_PLACE
         if is_curable and not is_end and self._cut_rate(failure):
             return None
 
@@ -123,7 +123,7 @@ class Recovery:
             state.progress.step,
             base_lr_before=old,
             base_lr=new,
-            ratio=failure.excess,
+            ratio=failure.ratio,
             growth=alarms.norm.mean / alarms.lowest_norm,
         )
         state.suspicion, alarms.lowest_norm = None, alarms.norm.mean

@@ -68,15 +68,15 @@ class Snapshots:
             return run.exp_dir / snapshot.file
         return self._folder / f"{run.short_id}-{snapshot.updates}.pt"
 
-    def take(self, excess: float, is_audited: bool, is_final: bool) -> None:
+    def take(self, ratio: float, is_audited: bool, is_final: bool) -> None:
         """Save the present point, and thin out the older snapshots. All ranks must call.
 
         Args:
-          excess: What its audit has found.
+          ratio: What its audit has found.
           is_final: It replaces all others, and is on the disk when this returns, if it can be.
         """
         run, state, before = self._run, self._run.state, self._run.state.snapshots
-        new = Snapshot(state.progress.updates, state.progress.step, state.lr, excess)
+        new = Snapshot(state.progress.updates, state.progress.step, state.lr, ratio)
         older = [s for s in before if s.updates < new.updates and not is_final]
         state.snapshots = retention.thinned([*older, new], state.best, run.config.max_snapshots)
         state.snapshots, error = run.ranks.on_rank_zero(

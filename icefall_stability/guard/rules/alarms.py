@@ -52,6 +52,10 @@ class Signal:
         self.low = level if has_risen else min(level, self.low)
         return has_risen
 
+    def has_jumped(self) -> bool:
+        """Whether the latest values have left the running mean behind."""
+        return min(self.recent) - self.mean > (RISE - 1) * abs(self.mean)
+
 
 @dataclass
 class Alarms:
@@ -62,11 +66,14 @@ class Alarms:
     buffers: Signal = field(default_factory=Signal)
     """The norm of the running statistics."""
     lowest_norm: float = math.inf
-    """The lowest mean norm since an audit last found the weights as good as the best."""
+    """The lowest mean norm since the loss jumped, or an audit found the weights at their best."""
     raised: bool = False
 
     def add(self, found: Gradient) -> None:
-        self.raised |= self.loss.add(found.loss_per_frame)
+        if self.loss.add(found.loss_per_frame):
+            self.raised = True
+            if self.loss.has_jumped():  # an accident or other data, with norms of their own
+                self.norm, self.lowest_norm = Signal(highest_mean=self.norm.highest_mean), math.inf
         self.raised |= self.norm.add(found.norm / found.frames)
         if found.buffers:
             self.raised |= self.buffers.add(found.buffers)
@@ -76,11 +83,6 @@ class Alarms:
     def norm_has_grown(self) -> bool:
         """Healthy runs show this too, so it counts only together with a worse audit."""
         return self.norm.mean > RISE * self.lowest_norm
-
-    def loss_has_jumped(self) -> bool:
-        """Whether the latest loss is far above the running mean, as after a sudden fault."""
-        loss = self.loss
-        return bool(loss.recent) and loss.recent[-1] - loss.mean > (RISE - 1) * abs(loss.mean)
 
     def is_wild(self, loss: float) -> bool:
         """Whether a loss is far above any level that the run has had."""

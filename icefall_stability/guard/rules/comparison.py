@@ -17,7 +17,7 @@ USES_INPUT = 0.05
 A dead DeepSpeech2 stays within 2%."""
 UNFAMILIAR = 2.0
 """Data is unfamiliar if the best weights' loss on it is this many times that on the reference."""
-HARM = 0.08
+HARM = 0.04
 """A rise of the loss on the reference under this share of the loss with other audio is mild."""
 
 

@@ -51,8 +51,6 @@ class Suspicion:
 
     since: int
     """A count of updates."""
-    sudden: bool = False
-    """The damage began with a jump of the training loss, so it is no runaway."""
     spent: float = 0.0
     """The share of the budget."""
     first_cuts: tuple[str, ...] = ()
@@ -99,9 +97,7 @@ def cost(excess: float, norm_grows: bool) -> float:
     return RECHECK * math.log2(excess) * (GROWTH_SPEED if norm_grows else 1) / BUDGET
 
 
-def failure(
-    suspicion: Suspicion, comparison: Comparison, excess: float, norm_grows: bool
-) -> Failure:
+def failure(suspicion: Suspicion, comparison: Comparison, norm_grows: bool) -> Failure:
     """The cause, once the budget is spent or there is no time to wait."""
     if suspicion.screening_limit is not None:
         cause = Cause.HARMFUL_DATA
@@ -109,4 +105,4 @@ def failure(
         cause = Cause.GROWTH
     else:
         cause = Cause.DEAF if comparison.ignores_input else Cause.LOSS
-    return Failure(cause, excess=excess)
+    return Failure(cause, ratio=comparison.ratio)

@@ -136,7 +136,7 @@ class Failure(NamedTuple):
     cause: Cause
     where: str | None = None
     """The first module that is not finite, the ranks whose devices fail, or the script's words."""
-    excess: float = math.inf
+    ratio: float = math.inf
     """The loss on the reference divided by the best snapshot's, if an audit has found it."""
     from_the_start: bool = False
     """The run has never learnt anything, so no later snapshot is better than its first."""

@@ -110,5 +110,5 @@ def _last_good(snapshots: Sequence[Snapshot], failure: Failure) -> Snapshot | No
     """The newest snapshot whose loss was nearer to the best's than to the failed weights'."""
     if failure.from_the_start:
         snapshots = snapshots[:1]
-    good = [s for s in snapshots if s.excess <= math.sqrt(failure.excess)]
+    good = [s for s in snapshots if s.ratio <= math.sqrt(failure.ratio)]
     return good[-1] if good else None

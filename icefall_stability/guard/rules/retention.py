@@ -18,7 +18,7 @@ class Snapshot:
     updates: int
     step: int
     lr: float
-    excess: float = 1.0
+    ratio: float = 1.0
     """Its loss on the reference divided by the best snapshot's, when it was taken."""
     file: str = ""
     """The name of a checkpoint of the script's that stands in for a lost snapshot."""
