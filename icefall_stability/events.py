@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -275,6 +276,20 @@ class PrecisionChanged(Event):
 
 
 @dataclass(frozen=True)
+class Bf16GivenUp(Event):
+    kind, keys = "bf16_given_up", "rank"
+    error: float
+    rank: int
+
+    def __str__(self) -> str:
+        what = f"makes the gradient {self.error:.0%} wrong" if self.error < math.inf else "fails"
+        return (
+            f"On the device of rank {self.rank}, bf16 {what}. Training goes on in fp16, and"
+            " whatever overflows will run in fp32."
+        )
+
+
+@dataclass(frozen=True)
 class Retried(Event):
     kind, keys = "retry", "reason count rank"
     reason: CutFault
@@ -308,11 +323,15 @@ class BatchSplit(Event):
     frames: int
     rank: int
     batch: Shape
+    reduction: str | None
 
     def __str__(self) -> str:
+        parts = "Whether the loss is a sum or a mean could not be measured: check loss_reduction"
+        if self.reduction:
+            parts = f"The loss was measured to be a {self.reduction}, and its parts add up as such"
         return (
             f"{self.cuts} cuts of up to {self.frames} frames did not fit on rank {self.rank}. The "
-            "batch was split, and so will like ones be; a lower max_duration avoids it."
+            f"batch was split, and so will like ones be; a lower max_duration avoids it. {parts}."
         )
 
 

@@ -37,7 +37,8 @@ class GuardConfig:
     """
 
     loss_reduction: str = _setting(
-        "sum", '"sum" or "mean" over utterances: how the parts of a split batch add up.'
+        "sum",
+        '"sum" or "mean" over utterances, for accumulation. For a split batch it is measured.',
     )
     accumulate: int = _setting(1, "Batches whose gradients make one update.")
     clip_norm: float | None = _setting(

@@ -178,8 +178,19 @@ class TrainingStep:
             if report.too_big:
                 cuts, frames = report.too_big[-1]
                 emit(
-                    events.BatchSplit(step, cuts=cuts, frames=frames, rank=rank, batch=report.shape)
+                    events.BatchSplit(
+                        step,
+                        cuts=cuts,
+                        frames=frames,
+                        rank=rank,
+                        batch=report.shape,
+                        reduction=report.reduction,
+                    )
                 )
+            if report.bf16_error is not None and state.precision.bf16:
+                state.precision = state.precision.after_check(report)
+                if not state.precision.bf16:
+                    emit(events.Bf16GivenUp(step, error=report.bf16_error, rank=rank))
             # If a cut did not fit even alone, the batch's size was not the trouble.
             too_large = any(cut.reason is CutFault.TOO_LARGE for cut in report.failing_cuts)
             if not (report.raised or too_large):

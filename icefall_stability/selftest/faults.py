@@ -24,17 +24,10 @@ _PAST_FP16 = 1e6
 
 def activation_overflow(bench: Bench) -> str:
     """A healthy model outgrows fp16. That ends the stock run, and costs the guarded one nothing."""
-
-    def train(loop: Any) -> Any:
-        for number, batch in enumerate(loop.batches(make_loader(bench, cuts), _EPOCHS), start=1):
-            loop.model.block.gain = _PAST_FP16 if number > STEPS_AN_EPOCH else 1.0
-            loop.step(batch)
-        return loop
-
     cuts = write_cuts(bench)
-    scale = train(Stock(bench, torch.float16)).scaler.get_scale()
+    scale = _outgrow_fp16(Stock(bench, torch.float16), cuts).scaler.get_scale()
     expect(scale < 1e-5, f"The stock loop did not collapse: its grad_scale is {scale:g}.")
-    run = train(Guarded(bench, torch.float16))
+    run = _outgrow_fp16(Guarded(bench, torch.float16), cuts)
     run.expect_incidents("precision", "precision_change")
     run.expect_finished(_STEPS)
     blocks = ", ".join(run.incidents("precision_change")[-1]["fp32_blocks"])
@@ -42,6 +35,40 @@ def activation_overflow(bench: Bench) -> str:
         f"The stock loop's grad_scale collapsed to {scale:.0e}. The guard went on"
         f" {f'with {blocks} in fp32' if blocks else 'in bf16'}, and lost no step."
     )
+
+
+def gradient_check(bench: Bench) -> str:
+    """bf16 is taken in spite of dropout, and refused where it makes one layer's gradient wrong."""
+    bench.needs_precision(torch.bfloat16)
+    cuts = write_cuts(bench)
+    sound, faulty = Guarded(bench, torch.float16), Guarded(bench, torch.float16)
+    faulty.model.conv.register_forward_hook(lambda module, x, y: _WrongInBf16.apply(y))
+    for run in (sound, faulty):
+        _outgrow_fp16(run, cuts, epochs=2).expect_incidents("precision", "precision_change")
+    expect(sound.guard.state_dict()["precision"]["bf16"], "bf16 was refused for a sound model.")
+    expect(not faulty.guard.state_dict()["precision"]["bf16"], "A wrong gradient was accepted.")
+    blocks = ", ".join(faulty.incidents("precision_change")[-1]["fp32_blocks"])
+    expect(blocks, "The whole model went to fp32, where one block would do.")
+    return f"A sound model went on in bf16. One whose gradient is wrong there got {blocks} in fp32."
+
+
+class _WrongInBf16(torch.autograd.Function):
+    """About as wrong as the DoubleSwish of icefall's older recipes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * 0.85 if grad.dtype == torch.bfloat16 else grad
+
+
+def _outgrow_fp16(loop: Any, cuts: list[Any], epochs: int = _EPOCHS) -> Any:
+    for number, batch in enumerate(loop.batches(make_loader(loop.bench, cuts), epochs), start=1):
+        loop.model.block.gain = _PAST_FP16 if number > STEPS_AN_EPOCH else 1.0
+        loop.step(batch)
+    return loop
 
 
 def bad_cuts(bench: Bench) -> str:

@@ -21,6 +21,7 @@ ON_ONE_RANK = [
     Row("out_of_memory_backward", partial(memory.out_of_memory, in_backward=True)),
     Row("gradient_overflow", healthy.gradient_overflow),
     Row("activation_overflow", faults.activation_overflow),
+    Row("gradient_check", faults.gradient_check),
     Row("bad_cuts", faults.bad_cuts),
     Row("rollback", faults.rollback),
     Row("step_cost", cost.step_cost),

@@ -32,13 +32,49 @@ def test_same_gradient(rig, in_backward, reduction, fits):
     torch.testing.assert_close(run.weights(), clean.weights())
 
 
+@pytest.mark.parametrize("setting", ["sum", "mean"])
+@pytest.mark.parametrize("reduction", ["sum", "mean", "mean over frames"])
+@pytest.mark.parametrize("fits", [2, 5])
+def test_a_split_goes_by_what_the_loss_is_and_not_by_the_setting(rig, setting, reduction, fits):
+    def loss_fn(model, batch):
+        frames = batch["supervisions"]["num_frames"]
+        count = {"sum": 1, "mean": len(frames), "mean over frames": frames.sum()}[reduction]
+        return ctc(model, batch)[0] / count
+
+    run, clean = (rig(**{**PLAIN, "lr": 0.1}, loss_reduction=setting) for _ in range(2))
+    run.step(make_batch(1, size=7), loss_fn, [OutOfMemory(fits=fits)])
+    clean.step(make_batch(1, size=7), loss_fn)
+    torch.testing.assert_close(run.weights(), clean.weights())
+    assert f"measured to be a {reduction}," in run.incidents("out_of_memory")[0]["message"]
+
+
+def test_measuring_the_loss_leaves_no_trace(rig):
+    def after_a_split(is_known):
+        run = rig(net=partial(Net, dropout=0.5))
+        run.guard._forward.reduction = "sum" if is_known else None
+        run.step(faults=[OutOfMemory(fits=4)])
+        return run.fingerprint(), torch.rand(1).item(), run.model.training
+
+    assert after_a_split(is_known=False) == after_a_split(is_known=True)
+
+
+def test_the_user_is_told_if_the_loss_cannot_be_measured(run):
+    run.step(faults=[OutOfMemory(fits=1)])
+    assert "check loss_reduction" in run.incidents("out_of_memory")[0]["message"]
+
+
 def test_like_batches_are_split_at_once_also_after_a_restart(rig):
     run = rig()
     run.step(faults=[OutOfMemory(fits=4)])
     sizes = []
     again = rig(run.exp_dir, checkpoint=run.checkpoint())
+
+    def loss_fn(model, part):
+        sizes.extend([len(part["inputs"])] * model.training)
+        return ctc(model, part)
+
     for batch in (make_batch(1), make_batch(2, tokens=20)):
-        again.step(batch, lambda model, part: sizes.append(len(part["inputs"])) or ctc(model, part))
+        again.step(batch, loss_fn)
     assert sizes == [4, 4, 8] and len(run.incidents("out_of_memory")) == 1
 
 

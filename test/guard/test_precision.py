@@ -1,10 +1,13 @@
 """A healthy model that outgrows fp16 goes on with more range, at the same rate."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 
 from icefall_stability import TrainingAborted
-from icefall_stability.testing import NanWeight
+from icefall_stability.testing import NanWeight, OutOfMemory
 
 from .rig import Wide, ctc, ids
 
@@ -46,6 +49,81 @@ def test_the_choice_survives_a_rollback_and_a_restart(rig, fp16):
     assert run.step(faults=[NanWeight()]).rolled_back
     again = rig(run.exp_dir, net=Wide, **fp16(), checkpoint=run.checkpoint())
     assert again.step().applied and again.model.gain.seen == [torch.bfloat16]
+
+
+class WrongInBf16(torch.autograd.Function):
+    """As icefall's older DoubleSwish is: finite, and right in the other precisions."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 0.85 if grad.dtype == torch.bfloat16 else grad
+
+
+class Faulty(Wide):
+    """Only the first layer's gradient is wrong, and it is a small part of the norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.register_forward_hook(lambda module, x, y: WrongInBf16.apply(y))
+
+
+def test_a_precision_with_a_wrong_gradient_is_not_taken(rig, fp16):
+    run = rig(net=Faulty, **fp16())
+    assert all(step.applied for step in outgrow(run))
+    assert [i["fp32_blocks"] for i in run.incidents("precision_change")] == [["gain"]]
+    assert not run.guard.state_dict()["precision"]["bf16"]
+
+
+NOISES = {
+    "dropout": partial(nn.functional.dropout, p=0.3),
+    "CUDA's dropout": lambda x: torch.native_dropout(x, 0.3, True)[0],
+    "a mask in its own type": lambda x: x * (torch.rand(x.shape[-1], dtype=x.dtype) > 0.3),
+    "random rounding": lambda x: x + 0.3 * torch.rand_like(x),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_in_the_model_is_not_taken_for_a_wrong_gradient(rig, fp16, noise):
+    run = rig(net=Wide, **fp16())
+    run.model.embed.register_forward_hook(lambda module, x, y: NOISES[noise](y))
+    run.model.gain.factor = 1e6
+    run.train(6, faults=[OutOfMemory(2, fits=2)])
+    assert run.guard.state_dict()["precision"]["bf16"] and not run.incidents("bf16_given_up")
+
+
+@pytest.mark.parametrize("device", ["as good", "faulty", "without bf16"])
+def test_a_stored_choice_is_checked_on_another_device(rig, fp16, monkeypatch, device):
+    run = rig(net=Wide, **fp16())
+    run.model.gain.factor = 1e6
+    run.train(6)
+    compute = "icefall_stability.guard.compute"
+    monkeypatch.setattr(f"{compute}.forward.platform", lambda device: "another")
+    if device == "without bf16":
+        monkeypatch.setattr(f"{compute}.gradient_check.has_bf16", lambda device: False)
+        monkeypatch.setattr(torch, "autocast", AutocastOfAV100)
+    net = Faulty if device == "faulty" else Wide
+    again = rig(run.exp_dir, net=net, **fp16(), checkpoint=run.checkpoint())
+    again.model.gain.factor = 1e6
+    assert all(step.applied for step in again.train(6))
+    precision = again.guard.state_dict()["precision"]
+    if device == "as good":
+        assert precision["bf16"] and "another" in precision["checked_on"]
+    else:
+        assert (precision["bf16"], precision["fp32_blocks"]) == (False, ("gain",))
+        assert [i["step"] for i in again.incidents("bf16_given_up")] == [7]
+
+
+class AutocastOfAV100(torch.autocast):
+    """In torch 1.13, which refuses the type even to turn autocast off."""
+
+    def __init__(self, device_type, dtype=None, enabled=True):
+        if dtype == torch.bfloat16:
+            raise RuntimeError("Current CUDA Device does not support bfloat16.")
+        super().__init__(device_type, dtype, enabled)
 
 
 def test_a_setting_turns_it_off(rig, fp16):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from icefall_stability import Guard, GuardConfig, InputError
 from icefall_stability.cli import main
-from icefall_stability.selftest import cost, faults, healthy, loops, memory, plan
+from icefall_stability.selftest import cost, faults, healthy, loops, plan
 from icefall_stability.selftest.bench import Bench, Failed
 from icefall_stability.selftest.processes import Row, run_rows
 
@@ -31,7 +31,7 @@ def test_every_row_passes_or_needs_a_gpu(capfd):
     assert others == dict.fromkeys(
         ["step_cost", "device_side_assert", "ranks_step_cost"], "It needs a GPU."
     )
-    assert (status, found["passed"], len(found["rows"])) == (0, True, 14)
+    assert (status, found["passed"], len(found["rows"])) == (0, True, 15)
 
 
 def test_a_crash_costs_one_row_and_the_exit_status(monkeypatch, capfd):
@@ -57,7 +57,6 @@ def test_a_hang_is_ended():
     ("row", "setting", "message"),
     [
         (healthy.healthy, {"clip_norm": 1.0}, "differ from the stock loop's"),
-        (partial(memory.out_of_memory, in_backward=True), {"loss_reduction": "mean"}, "is off by"),
         (faults.rollback, {"make_up": False}, "No make_up incident"),
     ],
 )
@@ -65,6 +64,12 @@ def test_a_row_fails_with_a_guard_that_does_otherwise(bench, monkeypatch, row, s
     monkeypatch.setattr(loops, "Guard", partial(Guard, config=GuardConfig(**setting)))
     with pytest.raises(Failed, match=message):
         row(bench)
+
+
+def test_a_guard_that_takes_any_finite_gradient_fails_its_row(bench, monkeypatch):
+    monkeypatch.setattr("icefall_stability.guard.compute.gradient_check.TOLERANCE", 1.0)
+    with pytest.raises(Failed, match="A wrong gradient was accepted"):
+        faults.gradient_check(bench)
 
 
 class DiesOfABadIndex(TorchDispatchMode):

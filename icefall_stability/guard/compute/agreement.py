@@ -13,6 +13,7 @@ from ..data.batch import CutBatch, Sample
 from ..rules.evidence import Gradient, RankReport
 from .bisect import find_bad_cuts
 from .forward import Forward, LossFn, Pass
+from .gradient_check import recheck_bf16
 
 
 class RankLeaves(BaseException):
@@ -67,6 +68,8 @@ class Agreement:
         """
         forward, report = self._forward, self.report
         self.report = RankReport()
+        if forward.precision.bf16 and forward.platform not in forward.precision.checked_on:
+            recheck_bf16(forward, batch, rows, loss_fn, report)
         own = forward.run(batch, rows, loss_fn, backward=True, first_try=True)
         self._reducer.send_rest()
         report.too_big = forward.newly_too_big
@@ -83,6 +86,7 @@ class Agreement:
             if fault := faults[self._ranks.rank]:
                 own = find_bad_cuts(forward, batch, loss_fn, own, fault, report, last_good)
             report.clean, report.shape = len(own.rows), batch.shape()
+            report.reduction = forward.reduction
             reports = self._ranks.gather(report)
             if any(faults):
                 table, used = self._exchange(own, batch)

@@ -12,7 +12,9 @@ from ...grad_scale import WARN_BELOW
 from ..data.batch import CutBatch, Sample, describe
 from ..rules.blame import FEW_CUTS
 from ..rules.evidence import BadCut, RankReport
+from ..rules.overflow import Precision
 from .forward import Forward, LossFn, Pass, is_out_of_memory
+from .gradient_check import agrees, gradient_error
 from .precision import enclosing
 from .tensors import first_non_finite, shrunk, watching_outputs
 
@@ -162,19 +164,28 @@ class _Search:
         name, report.module = self._locate(rows)
         if changes:
             if forward.could_use_bf16():
-                forward.precision = replace(now, bf16=True)
-                report.finite_in_bf16 = not self._try(rows)[1]
-            for block in () if report.finite_in_bf16 else enclosing(name):
-                forward.precision = replace(now, fp32_blocks=(*now.fp32_blocks, block))
-                if not self._try(rows)[1]:
+                report.bf16_would_do = self._would_do(rows, replace(now, bf16=True))
+            for block in () if report.bf16_would_do else enclosing(name):
+                with_block = replace(now, fp32_blocks=(*now.fp32_blocks, block))
+                if not block or self._would_do(rows, with_block):
                     report.block = block
                     break
-            forward.precision, self._fp32 = now, True
+            self._fp32 = True
             result, still = self._try(rows)
             if still is None:
                 return result
         forward.undo()
         return Pass([])
+
+    def _would_do(self, rows: list[int], precision: Precision) -> bool:
+        """Whether these rows are finite in that precision, and have the gradient of fp32."""
+        forward, in_force = self._forward, self._forward.precision
+        forward.precision = precision
+        fault = self._try(rows)[1]
+        forward.precision = in_force
+        return not fault and agrees(
+            gradient_error(forward, self._batch, rows, self._loss_fn, precision)
+        )
 
     def _bisect(self, rows: list[int], fault: CutFault, first: Pass) -> tuple[list[int], list[int]]:
         """The rows that fail alone, and those seen to work. It goes depth first, so as to have

@@ -9,10 +9,12 @@ import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from ...events import CutFault
 from ..config import GuardConfig
@@ -21,8 +23,9 @@ from ..outcome import add_info
 from ..rules.overflow import Precision
 from .loan import Lender
 from .optimizer import Optimizer
-from .precision import has_bf16, running_in
-from .tensors import BuffersAndRng, backend, first_non_finite, total_norm
+from .precision import has_bf16, platform, running_in
+from .reduction import measure_reduction, share
+from .tensors import BuffersAndRng, backend, first_non_finite, in_mode, leaving_no_trace, total_norm
 
 SMALL_SCALE = 1 / 16
 """An overflow at this gradient scale or under is looked into, since icefall starts at 1."""
@@ -91,6 +94,9 @@ class Forward:
         """A scaler without ``amp_dtype`` is the sign of an autocast inside ``loss_fn``."""
         self.may_change_precision = config.change_precision
         self.loss_is_mean = config.loss_reduction == "mean"
+        self.reduction: str | None = None
+        """What the loss is measured to be, at the first split. It overrules the setting there."""
+        self.platform = platform(self.device)
         self.buffers = BuffersAndRng(model, self.device)
         self.precision = Precision()
         self._too_big: Sequence[tuple[int, int]] = ()
@@ -112,7 +118,7 @@ class Forward:
 
     def could_use_bf16(self) -> bool:
         in_bf16 = self.precision.bf16 or self.amp_dtype == torch.bfloat16
-        return not in_bf16 and has_bf16(self.device)
+        return not (in_bf16 or self.precision.bf16_failed) and has_bf16(self.device)
 
     def run(
         self,
@@ -139,6 +145,9 @@ class Forward:
         pieces, known = _split(batch, rows, too_big) if rows else [], len(too_big)
         while True:
             result = Pass(rows)
+            if pieces[1:] and not self.reduction:
+                loss_of = partial(self._quiet_loss, batch, loss_fn, autocast, fp32)
+                self.reduction = measure_reduction(batch, rows, loss_of)
             for piece in pieces:
                 lends = first_try and len(piece) == len(batch)
                 try:
@@ -146,7 +155,7 @@ class Forward:
                     out = self._call(loss_fn, part, autocast, fp32)
                     if first_try and piece is pieces[-1]:
                         self.optimizer.reducer.start_sending()
-                    self._add(out, len(piece), result, backward)
+                    self._add(out, batch, piece, result, backward)
                 except Exception as error:
                     traceback.clear_frames(error.__traceback__)  # they hold the activations
                     result = Pass(rows, error=error)
@@ -241,13 +250,28 @@ class Forward:
                 stack.enter_context(running_in(self.model, torch.bfloat16, self.device))
             return loss_fn(self._called, batch)
 
-    def _add(self, out: Any, cuts: int, result: Pass, backward: bool) -> None:
+    def _quiet_loss(
+        self, batch: CutBatch, loss_fn: LossFn, autocast: bool, fp32: bool, rows: Sequence[int]
+    ) -> float:
+        """Without dropout, and with no activation kept. NaN if it fails."""
+        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+            stack.enter_context(leaving_no_trace(self.model, self.device))
+            stack.enter_context(in_mode(self.model, training=False))
+            stack.enter_context(saved_tensors_hooks(lambda tensor: None, lambda packed: packed))
+            out = self._call(loss_fn, batch.take(rows), autocast, fp32)
+            return (out[0] if isinstance(out, tuple) else out).item()
+        return math.nan
+
+    def _add(
+        self, out: Any, batch: CutBatch, piece: Sequence[int], result: Pass, backward: bool
+    ) -> None:
         loss, info = out if isinstance(out, tuple) and len(out) == 2 else (out, None)
         if not torch.is_tensor(loss) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss)
             raise TypeError(f"loss_fn must return one number as a tensor, or (that, info): {got}.")
-        if self.loss_is_mean and cuts < len(result.rows):
-            loss = loss * (cuts / len(result.rows))
+        if piece is not result.rows:
+            reduction = self.reduction or ("mean" if self.loss_is_mean else "sum")
+            loss = loss * share(reduction, batch, piece, result.rows)
         if backward:
             self.optimizer.scaled(loss).backward()
         value = loss.detach().reshape(()).to(self.device, torch.float32)

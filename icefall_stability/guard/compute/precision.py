@@ -21,6 +21,12 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" or getattr(backend(device), "is_bf16_supported", bool)()
 
 
+def platform(device: torch.device) -> str:
+    """The kind of device and the version of torch, which between them choose the kernels."""
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{kind}, torch {torch.__version__}"
+
+
 def enclosing(name: str) -> list[str]:
     """A module's name, and those of the modules around it.
 
@@ -45,8 +51,9 @@ def running_in(block: nn.Module, dtype: torch.dtype, device: torch.device) -> It
                 return forward(*args, **kwargs)
             entered[0] = True
             try:
-                with torch.autocast(device.type, dtype=torch.bfloat16, enabled=not fp32):
-                    return forward(*_widened(args), **{k: _widened(v) for k, v in kwargs.items()})
+                # On a GPU without bf16, torch 1.13 refuses that type even with enabled=False.
+                with torch.autocast(device.type, None if fp32 else dtype, enabled=not fp32):
+                    return forward(*widened(args), **{k: widened(v) for k, v in kwargs.items()})
             finally:
                 entered[0] = False
 
@@ -64,8 +71,9 @@ def running_in(block: nn.Module, dtype: torch.dtype, device: torch.device) -> It
         yield
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
+    """With its half-precision tensors in fp32."""
     if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(widened, value))
     half = torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if half else value

@@ -6,12 +6,11 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
-from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..data.batch import Sample
 from .forward import Forward, LossFn, Pass
-from .tensors import BuffersAndRng
+from .tensors import BuffersAndRng, in_mode, leaving_no_trace
 
 
 class Scorer:
@@ -24,16 +23,12 @@ class Scorer:
     def leaving_no_trace(self) -> Iterator[None]:
         """Afterwards the buffers, the generators and the modules' own counters are as they were."""
         forward, of_the_step = self._forward, self._forward.buffers
-        before = BuffersAndRng(forward.model, forward.device)
-        counters = [(module, _plain_attributes(module)) for module in forward.model.modules()]
         forward.buffers = BuffersAndRng(forward.model, forward.device)
         try:
-            yield
+            with leaving_no_trace(forward.model, forward.device):
+                yield
         finally:
-            before.restore()
             forward.buffers = of_the_step
-            for module, values in counters:
-                vars(module).update(values)
 
     def losses(self, samples: Sequence[Sample], training: bool = False) -> list[float]:
         """Each one's loss per frame, or infinity. Call it within :meth:`leaving_no_trace`.
@@ -42,7 +37,7 @@ class Scorer:
         Running statistics are used in either mode, so that spoilt ones show.
         """
         self._forward.buffers.mark()
-        with self._in_mode(training):
+        with in_mode(self._forward.model, training):
             return [self._loss_per_frame(sample) for sample in samples]
 
     def can_train_on(self, sample: Sample) -> bool:
@@ -63,7 +58,7 @@ class Scorer:
             with saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
                 result = self._run(sample, fp32)
             if result.error is not None:  # the loss may need training's outputs, or its own graph
-                with self._in_mode(training=True):
+                with in_mode(forward.model, training=True):
                     result = self._run(sample, fp32)
             if result.loss is not None and math.isfinite(loss := float(result.loss)):
                 summed = loss * len(sample.rows) if forward.loss_is_mean else loss
@@ -76,24 +71,3 @@ class Scorer:
         result = forward.run(sample.batch, sample.rows, self.loss_fn, backward=False, fp32=fp32)
         forward.buffers.restore()
         return result
-
-    @contextlib.contextmanager
-    def _in_mode(self, training: bool) -> Iterator[None]:
-        """Modes are set through ``train()``, since a LoRA layer merges its weights in it."""
-        model = self._forward.model
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            model.train(training)
-            for module, _ in modes:
-                if getattr(module, "track_running_stats", False):
-                    module.eval()
-            yield
-        finally:
-            for module, was_training in modes:
-                if module.training != was_training:
-                    module.train(was_training)
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, float]:
-    """Some of icefall's modules count their own forward passes, in either mode."""
-    return {key: value for key, value in vars(module).items() if type(value) in (int, float)}

@@ -107,6 +107,42 @@ class BuffersAndRng:
 
 
 @contextlib.contextmanager
+def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Afterwards the buffers, the generators and the modules' plain numbers are as they were.
+
+    Some of icefall's modules count their own forward passes, in either mode.
+    """
+    before = BuffersAndRng(model, device)
+    numbers = [
+        (module, {key: value for key, value in vars(module).items() if type(value) in (int, float)})
+        for module in model.modules()
+    ]
+    try:
+        yield
+    finally:
+        before.restore()
+        for module, values in numbers:
+            vars(module).update(values)
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Running statistics are used in either mode. Modes are set through ``train()``, since a LoRA
+    layer merges its weights in it."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.train(training)
+        for module, _ in modes:
+            if getattr(module, "track_running_stats", False):
+                module.eval()
+        yield
+    finally:
+        for module, was_training in modes:
+            if module.training != was_training:
+                module.train(was_training)
+
+
+@contextlib.contextmanager
 def shrunk(model: nn.Module) -> Iterator[None]:
     """Within this, the model has a quarter of its weights' values."""
     originals = [(p, p.data) for p in model.parameters() if p.is_floating_point()]

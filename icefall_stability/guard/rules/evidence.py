@@ -45,9 +45,14 @@ class RankReport:
     """A failing cut works once the weights are scaled down, so activations are exploding."""
     finite_in_fp32: bool = False
     """The pass failed only under autocast. If ``clean`` is not 0, the gradient is from fp32."""
-    finite_in_bf16: bool = False
+    bf16_would_do: bool = False
+    """In bf16 the pass has the gradient of fp32."""
     block: str | None = None
     """If bf16 does not help: the smallest block of the model that has to run in fp32."""
+    bf16_error: float | None = None
+    """The error of the gradient, if the run's choice of bf16 has been checked on this device."""
+    bf16_checked_on: str = ""
+    """The platform, if it has passed."""
     passing_fault: CutFault | None = None
     """A fault that was gone when the very same pass was tried again."""
     weights_non_finite: bool = False
@@ -62,6 +67,8 @@ class RankReport:
     """That error was a failed allocation."""
     too_big: Sequence[tuple[int, int]] = ()
     """(cuts, longest cut) of each piece that did not fit in memory."""
+    reduction: str | None = None
+    """How the losses of the pieces were measured to add up."""
     events: list[Event] = field(default_factory=list)
     """Events of this rank alone, which rank 0 has to record."""
     shape: Mapping[str, int] = field(default_factory=dict)
@@ -69,7 +76,8 @@ class RankReport:
     def has_news(self) -> bool:
         """Whether the other ranks must hear of it even if the pass was clean."""
         of_cuts = self.bad_data or self.harmful or self.working or self.still_bad
-        return bool(of_cuts or self.load_errors or self.too_big or self.events)
+        of_device = self.too_big or self.bf16_error is not None
+        return bool(of_cuts or of_device or self.load_errors or self.events)
 
 
 class Gradient(NamedTuple):

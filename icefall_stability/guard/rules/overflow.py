@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .evidence import RankReport
 
@@ -20,6 +20,17 @@ class Precision:
     bf16: bool = False
     fp32_blocks: tuple[str, ...] = ()
     """Modules by name. The empty name is the whole model."""
+    checked_on: tuple[str, ...] = ()
+    """The platforms on which bf16 has given the gradient of fp32 since it was chosen."""
+    bf16_failed: bool = False
+    """It has been chosen and given up, and is not tried again."""
+
+    def after_check(self, report: RankReport) -> Precision:
+        """Once a rank has tried the choice of bf16 on its own device."""
+        if report.bf16_checked_on:
+            platforms = {*self.checked_on, report.bf16_checked_on}
+            return replace(self, checked_on=tuple(sorted(platforms)))
+        return replace(self, bf16=False, bf16_failed=True)
 
 
 @dataclass
@@ -34,17 +45,20 @@ class Overflows:
         reports = [report for report in reports if report.finite_in_fp32]
         recent = [n for n in self.steps if 0 <= step - n < OVERFLOW_WINDOW]
         self.steps = (*recent, step)[-OVERFLOWS_THAT_RECUR:]
-        self.bf16_would_do = all(report.finite_in_bf16 for report in reports)
-        self.blocks = tuple(sorted({r.block for r in reports if r.block is not None}))
+        if not recent:
+            self.bf16_would_do, self.blocks = True, ()
+        self.bf16_would_do &= all(report.bf16_would_do for report in reports)
+        blocks = {report.block for report in reports if report.block is not None}
+        self.blocks = tuple(sorted(blocks.union(self.blocks)))
 
     def recur(self) -> bool:
         return len(self.steps) >= OVERFLOWS_THAT_RECUR
 
     def remedy(self, present: Precision) -> Precision | None:
-        """The precision in which these batches are finite, if one is known."""
+        """The precision in which these batches have the right gradient, if one is known."""
         if self.bf16_would_do:
-            return Precision(bf16=True, fp32_blocks=present.fp32_blocks)
+            return replace(present, bf16=True)
         if self.blocks:
             blocks = tuple(sorted({*present.fp32_blocks, *self.blocks}))
-            return Precision(bf16=present.bf16, fp32_blocks=blocks)
+            return replace(present, fp32_blocks=blocks)
         return None
