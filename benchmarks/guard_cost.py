@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from icefall_stability.guard.rules.thresholds import LIMITS
 from lhotse.dataset import DynamicBucketingSampler
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from .err import raise_grad_scale_is_too_small_error as raise_grad_scale_is_too_small_error
     from .files import atomic_write as atomic_write
     from .files import read_text as read_text
-    from .files import sole_writer as sole_writer
     from .grad_scale import check_grad_scale as check_grad_scale
     from .guard.config import GuardConfig as GuardConfig
     from .guard.data.quarantine import read_quarantine as read_quarantine
     from .guard.guard import Guard as Guard
     from .guard.outcome import Step as Step
+    from .lock import sole_writer as sole_writer
     from .lr.backoff import back_off_base_lr as back_off_base_lr
     from .lr.backoff import next_base_lr as next_base_lr
     from .lr.schedule import WarmupAnneal as WarmupAnneal
@@ -68,7 +68,7 @@ _HOMES = {
     "read_text": ".files",
     "reduce_metrics": ".script_helpers",
     "save_checkpoint": ".checkpoint.io",
-    "sole_writer": ".files",
+    "sole_writer": ".lock",
 }
 
 __all__ = list(_HOMES)

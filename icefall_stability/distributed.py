@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import socket
@@ -22,7 +23,7 @@ BUCKET_BYTES = 25 * 2**20
 class RankGroup:
     """The process group, or just this process.
 
-    Every method is a collective, which all ranks must call. On a single rank it costs nothing.
+    Its methods are collectives, which all ranks must call. On a single rank they cost nothing.
 
     Args:
       device: This rank's device. NCCL sends objects through it, or else through the current one.
@@ -39,11 +40,21 @@ class RankGroup:
         self.world_size: int = dist.get_world_size(group) if active else 1
         self.process_group = group
         self._device = device or torch.device("cpu")
-        self._source = dist.get_global_rank(group, 0) if active and group is not None else 0
 
     def whereabouts(self) -> str:
-        """This rank, with its host and device. This alone is no collective."""
+        """This rank, with its host and device. This is no collective."""
         return f"rank {self.rank} (host {socket.gethostname()}, device {self._device})"
+
+    def timeout(self) -> float:
+        """The seconds for which a collective waits. This is no collective either."""
+        if self.world_size == 1:
+            return math.inf
+        try:
+            group: Any = self.process_group or dist.group.WORLD
+            backend = group._get_backend(self._device) if hasattr(group, "_get_backend") else group
+            return backend.options._timeout.total_seconds()
+        except (AttributeError, RuntimeError):  # torch has no public way to ask
+            return dist.default_pg_timeout.total_seconds()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's object, in rank order."""
@@ -55,10 +66,14 @@ class RankGroup:
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Call ``work`` on rank 0. All ranks get its result, or all raise its error."""
+        return self.on_rank(0, work)
+
+    def on_rank(self, rank: int, work: Callable[[], T]) -> T:
+        """:meth:`on_rank_zero` for any rank."""
         if self.world_size == 1:
             return work()
         outcome: tuple[Any, Exception | None] = (None, None)
-        if self.rank == 0:
+        if self.rank == rank:
             try:
                 outcome = (work(), None)
             except Exception as error:
@@ -67,11 +82,11 @@ class RankGroup:
         while True:
             piece = [data[len(received) : len(received) + BUCKET_BYTES]]
             with self._on_device():
-                dist.broadcast_object_list(piece, src=self._source, group=self.process_group)
+                dist.broadcast_object_list(piece, src=self._global(rank), group=self.process_group)
             received += piece[0]
             if len(piece[0]) < BUCKET_BYTES:
                 break
-        result, failure = outcome if self.rank == 0 else pickle.loads(received)
+        result, failure = outcome if self.rank == rank else pickle.loads(received)
         if failure is not None:
             raise failure
         return result
@@ -86,7 +101,7 @@ class RankGroup:
             flat = bucket[0].view(-1) if in_place else torch.cat([t.reshape(-1) for t in bucket])
             for piece in flat.split(BUCKET_BYTES // flat.element_size()):
                 sent = piece if piece.device.type != "cpu" else piece.to(self._device)
-                dist.broadcast(sent, src=self._source, group=self.process_group)
+                dist.broadcast(sent, src=self._global(0), group=self.process_group)
                 if self.rank != 0 and sent is not piece:
                     piece.copy_(sent)
             if self.rank != 0 and not in_place:
@@ -107,6 +122,10 @@ class RankGroup:
         table[self.rank, : len(measured)] = measured
         dist.all_reduce(table, group=self.process_group)
         return table.tolist()
+
+    def _global(self, rank: int) -> int:
+        group = self.process_group
+        return rank if group is None else dist.get_global_rank(group, rank)
 
     def _on_device(self) -> Any:
         select = getattr(getattr(torch, self._device.type, None), "device", None)

@@ -565,7 +565,7 @@ class Hung(_OfCuts):
     stack: str
     exits: bool
     silent: Sequence[int] | None = None
-    """If rank 0 tells of others: the ranks that it has had no word from."""
+    """If a waiting rank tells of others: the ranks that it has had no word from."""
 
     def __str__(self) -> str:
         place = f"for {self.seconds:.0f} s in {PHASES[self.phase]}"
@@ -575,7 +575,7 @@ class Hung(_OfCuts):
         else:
             late = ", ".join(f"rank {rank}" for rank in self.silent)
             who = f"No word from {late}; see its own log" if late else "Every rank is waiting"
-            what = f"{who}. Rank 0 has waited {place}, and its stack is"
+            what = f"{who}. This rank has waited {place}, and its stack is"
         then = "It exits, to be restarted" if self.exits else "exit_on_hang would end the job"
         return f"{what} in {self.stack}. {then}."
 

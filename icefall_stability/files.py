@@ -1,4 +1,4 @@
-"""Reading text, waiting for storage, writing atomically and locking a folder."""
+"""Reading text, waiting for storage, and writing atomically."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import errno
 import glob
 import gzip
 import io
-import logging
 import lzma
 import os
 import shutil
@@ -20,7 +19,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Callable, TypeVar
 
-import filelock
 import filetype
 import webencodings
 
@@ -47,7 +45,6 @@ _NOT_THE_STORAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLON
 """These say that there is no such file, or that its content is wrong."""
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """No wait mends these."""
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as some network file systems answer
 
 
 class Unwritable(InputError):
@@ -230,35 +227,3 @@ def atomic_write(path: str | Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def sole_writer(folder: str | Path, patience: float = 10.0) -> Iterator[None]:
-    """Create ``folder``, and keep out every other process that asks for it in this way.
-
-    The lock ends with the process, however that dies.
-
-    Args:
-      patience: The wait, in seconds, for a process that is just ending.
-
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder, sole_writer(folder):
-    ...     sole_writer(folder, patience=0).__enter__()
-    Traceback (most recent call last):
-    icefall_stability.err.InputError: Another run is still writing to ...
-    """
-    with contextlib.ExitStack() as stack:
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            path = Path(folder, ".writer.lock")
-            stack.enter_context(filelock.FileLock(path, timeout=patience, thread_local=False))
-        except filelock.Timeout:
-            raise InputError(
-                f"Another run is still writing to {folder}. Stop it or wait for it, or give this"
-                " one a folder of its own."
-            ) from None
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
-                raise Unwritable(f"Cannot write to {folder}: {error.strerror}.") from None
-            logging.getLogger(__name__).warning(f"{folder} cannot be locked: run one job in it.")
-        yield

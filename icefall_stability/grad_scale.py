@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import weakref
 from collections import deque
@@ -9,10 +10,11 @@ from collections.abc import Mapping
 from typing import Any, Callable
 
 from .err import raise_grad_scale_is_too_small_error
-from .lr.collapse import NORM_READINGS, norm_growth
+from .lr.collapse import COLLAPSED_BELOW, NORM_READINGS, norm_growth
 
 WARN_BELOW = 0.01
-COLLAPSED_BELOW = 1.0e-05
+_RECOVERED_AT = 1.0
+"""The scale at which icefall starts."""
 
 # Per rule: how often the scale is read, and the (period, limit) pairs that double it.
 _GROWTH = {
@@ -22,6 +24,8 @@ _GROWTH = {
 }
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_hooks: weakref.WeakKeyDictionary[Any, range] = weakref.WeakKeyDictionary()
+"""The IDs of the hooks that a scaler's first warning has registered."""
 _norms: weakref.WeakKeyDictionary[Any, deque[float]] = weakref.WeakKeyDictionary()
 
 
@@ -50,7 +54,8 @@ def check_grad_scale(
         ``"eager"`` (librispeech/zipformer): under 2 every 25 batches, under 8 every 100,
         under 32 every 400. ``"standard"`` (most newer recipes): the last two of those.
         ``"cautious"`` (pruned_transducer_stateless7): under 1 every 100, under 8 every 400.
-      on_first_warning: Called after that first save, say to register inf-check hooks.
+      on_first_warning: Called after that first save, say to register inf-check hooks. Since
+        those slow each step, they are removed once the scale is back at 1.
       optimizer: With ScaledAdam, the error tells from its gradient norms whether the model has run
         away or has only outgrown fp16. That costs no further read of the device.
 
@@ -88,8 +93,10 @@ def check_grad_scale(
             _warned.add(scaler)
             _save(save_bad_model, suffix="-first-warning")
             if on_first_warning is not None:
-                on_first_warning()
+                _hooks[scaler] = _hooks_registered_by(on_first_warning)
         logging.warning(f"Grad scale is small: {scale}")
+    elif _hooks and scale >= _RECOVERED_AT and scaler in _hooks:
+        _remove_hooks(_hooks.pop(scaler))
     if not scale >= COLLAPSED_BELOW:
         _save(save_bad_model)
         raise_grad_scale_is_too_small_error(scale, params=params, norm_growth=norm_growth(norms))
@@ -104,6 +111,27 @@ def set_scale(scaler: Any, scale: float) -> None:
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
     else:
         scaler.update(scale)
+
+
+def _hooks_registered_by(register: Callable[[], None]) -> range:
+    """icefall keeps no handles, but torch numbers all hooks in order."""
+    from torch.utils.hooks import RemovableHandle
+
+    first = RemovableHandle.next_id
+    register()
+    return range(first, RemovableHandle.next_id)
+
+
+def _remove_hooks(ids: range) -> None:
+    """From whichever modules and parameters have them."""
+    from torch import nn
+
+    for owner in gc.get_objects():
+        if issubclass(type(owner), (nn.Module, nn.Parameter)):
+            for name in ("_forward_hooks", "_backward_hooks"):
+                hooks = getattr(owner, name, None) or {}
+                for key in [key for key in hooks if key in ids]:
+                    del hooks[key]
 
 
 def _recent_norms(optimizer: Any) -> list[float]:

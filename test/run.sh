@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Run the tests and doctests, installing what they need first. No GPU is needed.
 #
-# Usage: test/run.sh [--lane main|k2|zipformer] [PYTEST ARGUMENT...]
+# Usage: test/run.sh [--lane main|k2|zipformer|slurm] [PYTEST ARGUMENT...]
 #   main       (default) the active environment if it has torch, else .venv
 #   k2         .venv-k2, 3.7 GB: Python 3.9, torch 1.13 and real k2. Also runs the library's
 #              tests, on the oldest versions that it supports.
 #   zipformer  .venv-zipformer, 5.5 GB: the real Zipformer, ScaledAdam and Eden
+#   slurm      as main, and root: installs Debian's SLURM, and runs a private one on loopback
 #
 # A skip fails the lane unless test/skips.py allows it, as it does where these are not set:
 #   ICEFALL_ROOT            a checkout of k2-fsa/icefall
@@ -46,7 +47,13 @@ case $lane in
   main)
     # shellcheck source=egs/env.sh
     . egs/env.sh dev
-    select=(-m "not k2 and not zipformer") ;;
+    select=(-m "not k2 and not zipformer and not slurm") ;;
+  slurm)
+    # shellcheck source=egs/env.sh
+    . egs/env.sh dev
+    PATH=$(dirname -- "$PYTHON"):$PATH
+    export PATH PYTHONPATH=$PWD
+    select=(-m slurm -n 0 test/slurm) ;;
   k2)
     interpreter=$(python39)
     lane_environment "$interpreter"
@@ -54,7 +61,7 @@ case $lane in
   zipformer)
     lane_environment python3
     select=(-m zipformer) ;;
-  *) echo "There is no lane '$lane'; choose main, k2 or zipformer." >&2; exit 2 ;;
+  *) echo "There is no lane '$lane'; choose main, k2, zipformer or slurm." >&2; exit 2 ;;
 esac
 
 TEST_LANE=$lane OMP_NUM_THREADS=1 exec "$PYTHON" -m pytest -q -n auto --maxprocesses 4 --dist worksteal "${select[@]}" "$@"

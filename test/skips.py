@@ -25,6 +25,7 @@ ALLOWED = {
         r"torch 1\.13\S* cannot simulate a device",
     ],
     "zipformer": [*_OUTSIDE_MATERIAL, "could not import 'k2'"],
+    "slurm": ["SLURM cannot run: "],
 }
 
 

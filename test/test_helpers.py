@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from icefall_stability import (
     next_base_lr,
     raise_grad_scale_is_too_small_error,
 )
+from icefall_stability.grad_scale import set_scale
 
 from .guard.rig import Eden, ScaledAdam
 
@@ -196,3 +198,22 @@ def test_light_imports_leave_torch_alone():
 @pytest.mark.parametrize("name", icefall_stability.__all__)
 def test_public_names_have_doctests(name):
     assert ">>>" in getattr(icefall_stability, name).__doc__
+
+
+def test_the_hooks_of_a_first_warning_go_once_the_scale_has_recovered():
+    with mock.patch("torch.cuda.is_available"):  # or torch turns the scaler off
+        scaler = torch.cuda.amp.GradScaler(init_scale=0.001)
+    model, calls = torch.nn.Linear(1, 1), []
+    model.register_forward_hook(lambda *_: calls.append("the user's"))
+
+    def register():
+        model.register_forward_hook(lambda *_: calls.append("forward"))
+        model.register_full_backward_hook(lambda *_: calls.append("backward"))
+        model.weight.register_hook(lambda _: calls.append("weight"))
+
+    for scale, expected in [(0.001, 4), (0.5, 4), (1.0, 1)]:
+        set_scale(scaler, scale)
+        check_grad_scale(scaler, 1, on_first_warning=register)
+        calls.clear()
+        model(torch.ones(1, requires_grad=True)).backward()
+        assert len(calls) == expected and "the user's" in calls

@@ -102,22 +102,25 @@ class GuardConfig:
         flag="continue",
     )
     grace_time: float = _setting(
-        60.0,
-        "Seconds to finish the step after SIGTERM or SIGUSR1, and as many to save. 0 leaves the"
-        " signals alone.",
+        25.0,
+        "Seconds to finish the step after SIGTERM or SIGUSR1, and as many to save. SLURM and"
+        " torchrun kill after 30. 0 leaves the signals alone.",
     )
     hang_timeout: float | None = _setting(
         None,
         "Seconds without progress that make a hang. None fits it to the run; inf turns it off.",
     )
-    exit_on_hang: bool = _setting(
-        False,
-        "Exit at a hang, so that the launcher can restart the job. Otherwise it is only reported.",
+    exit_on_hang: bool | None = _setting(
+        None,
+        "Exit at a hang, so that the job can be restarted. None: under SLURM or torchrun.",
     )
     alert_command: str | None = _setting(
         None,
         "A command that gets each incident and the verdict as JSON on its standard input. It is"
         " split as a shell would split it, and run without one.",
+    )
+    alert_all: bool = _setting(
+        True, "With 0, alert_command gets only the run's end and the incidents that need a person."
     )
     replay: str | None = _setting(
         None, "A folder in stability/failures. Replay its step in fp16, bf16 and fp32, and exit."

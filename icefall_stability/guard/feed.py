@@ -12,7 +12,7 @@ from .bad_cuts import BadCuts
 from .compute.agreement import Agreement
 from .data.batch import CutBatch, describe
 from .data.dataset import Findings
-from .data.loader import Loaders
+from .data.loader import Loaders, is_dead_worker
 from .data.position import restore_position, sampler_of, sampler_state
 from .data.quarantine import KeptOut
 from .run import Run
@@ -40,6 +40,7 @@ class Feed:
         """The script takes its batches from here, so that their place is known."""
         self._place: _Place | None = None
         self._sampler: Any = None
+        self._restarted_at: tuple[int, int] | None = None
         self._listed_met: set[str] | None = set()
         """The user's quarantine entries that have matched a cut. None after a whole epoch."""
 
@@ -62,32 +63,37 @@ class Feed:
             return
         if state.epoch_is_over or not goes_on:
             state.epoch_batches, state.epoch_is_over = 0, False
-        skip = self._find_place(sampler, place) if place else 0
-        try:
-            for batch, findings in self._loaders.iterate(loader, self._kept_out(), skip):
-                self.drawn, self._sampler = self.drawn + 1, sampler
-                state.epoch_batches += 1
-                yield self._hand_over(batch, findings)
-        except Exception as error:
-            if run.config.watch_only:
-                words = f"The cut that does not load is left out. {describe(error)}"
-                run.emit(events.LoadFailed(state.progress.step, words, rank=run.ranks.rank))
-            raise
-        state.epoch_is_over = True
+        while not state.epoch_is_over:
+            skip = self._find_place(sampler, place) if place else 0
+            try:
+                for batch, findings in self._loaders.iterate(loader, self._kept_out(), skip):
+                    self.drawn, self._sampler = self.drawn + 1, sampler
+                    state.epoch_batches += 1
+                    yield self._hand_over(batch, findings)
+                state.epoch_is_over = True
+            except Exception as error:
+                if run.config.watch_only:
+                    words = f"The cut that does not load is left out. {describe(error)}"
+                    run.emit(events.LoadFailed(state.progress.step, words, rank=run.ranks.rank))
+                self._raise_unless_worker_died(loader, error)
+                place = _Place(self.position(), by_the_guard=True) if self.drawn else place
 
     def further_pass(self, loader: Any) -> Iterator[Any]:
         """The loader again, in a new order, until no step is owed."""
         make_up = self._run.state.make_up
-        if not make_up.owed:
-            return
-        batches = self._loaders.iterate_again(
-            loader, self._kept_out(), number=make_up.passes, skip=make_up.drawn
-        )
-        with contextlib.closing(batches):
-            for batch, findings in batches:
-                yield self._hand_over(batch, findings)
-                if not make_up.owed:
-                    return
+        while make_up.owed:
+            batches = self._loaders.iterate_again(
+                loader, self._kept_out(), number=make_up.passes, skip=make_up.drawn
+            )
+            try:
+                with contextlib.closing(batches):
+                    for batch, findings in batches:
+                        yield self._hand_over(batch, findings)
+                        if not make_up.owed:
+                            break
+                return
+            except Exception as error:
+                self._raise_unless_worker_died(loader, error)
 
     def spare_batch(self, loader: Any) -> Iterator[Any]:
         """One batch from a further pass, which leaves the run's place as it is."""
@@ -110,6 +116,16 @@ class Feed:
             return
         if unmet := sorted(listed.difference(*run.ranks.gather(met))):
             run.emit(events.UnknownCuts(run.state.progress.step, cut_ids=unmet))
+
+    def _raise_unless_worker_died(self, loader: Any, error: Exception) -> None:
+        """A loader is started again, unless it has given no batch since the last time."""
+        state = self._run.state
+        place = (state.progress.step, self.drawn)
+        if not is_dead_worker(error) or place == self._restarted_at or self._run.config.watch_only:
+            raise error
+        self._restarted_at = place
+        self._loaders.forget(loader)
+        self._agreement.report.load_errors.append(f"The loader was restarted. {describe(error)}")
 
     def _find_place(self, sampler: Any, place: _Place) -> int:
         """Restore the sampler if that can be done. Otherwise return how many batches to skip."""

@@ -596,9 +596,10 @@ class Guard:
             self._start.named_files.put_back()
             has_trained = step != self._start.began_at
             save_to_leave(run, self._restorer, name, position, has_trained)
+            self._job.saved_after_signal()
             run.ranks.gather(None)  # a launcher ends rank 0 as soon as another has left
         finally:
-            self._job.saved_after_signal()
+            self._job.answered_signal()
         raise SystemExit(exit_code(number))  # which no ``except Exception`` takes for a crash
 
     @contextlib.contextmanager

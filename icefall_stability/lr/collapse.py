@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+COLLAPSED_BELOW = 1.0e-05
+"""The gradient scale under which icefall gives up."""
 NORM_READINGS = 20
 """ScaledAdam takes its median gradient norm every 100 steps, so these span 2,000. Over a whole
 run that finishes, it can rise 47-fold."""

@@ -8,11 +8,13 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 
-from icefall_stability import InputError
+from icefall_stability import Guard, GuardConfig, InputError
+from icefall_stability.guard.process import watchdog
 
 from .processes import exit_codes, join, start
 from .rig import Rig, ctc, ids, make_batch
@@ -154,7 +156,7 @@ def the_slow_line():
 
 def test_a_hang_is_reported_once_and_the_run_goes_on(rig):
     run = rig(hang_timeout=0.5)
-    assert all(step.applied for step in run.train(5, on_cut("3-1", the_slow_line)))
+    assert all(step.applied for step in run.train(3, on_cut("3-1", the_slow_line)) + run.train(2))
     run.guard.finish()
     (hang,) = (incident for incident in run.incidents("hang") if incident["step"] == 3)
     assert (hang["rank"], hang["phase"]) == (0, "step") and "3-1" in hang["cuts"]
@@ -183,6 +185,48 @@ def test_the_rank_that_stalls_is_named_and_the_job_exits(tmp_path, frozen):
     assert len(list(tmp_path.glob("stability/hangs/*/rank-*.txt"))) == 2 - frozen
 
 
+def waits_for_a_slow_rank(exp_dir, rank):
+    join(exp_dir, rank)
+    run = Rig(exp_dir)
+    assert run.guard._run.ranks.timeout() == 1800
+    group = torch.distributed.new_group(timeout=timedelta(seconds=5))
+    model = torch.nn.parallel.DistributedDataParallel(run.model, process_group=group)
+    guard = Guard(model, run.optimizer, exp_dir=exp_dir, config=GuardConfig(exit_on_hang=True))
+    watchdog._TIME_TO_REPORT = 0.1
+    for number in range(5):
+        guard.step(make_batch(number), on_cut("3-0", lambda: time.sleep(100 * (rank == 0))))
+
+
+@pytest.mark.skipif(torch.__version__ < "2", reason="needs torch 2")
+def test_a_waiting_rank_speaks_before_the_groups_timeout(tmp_path):
+    ranks = [start(waits_for_a_slow_rank, tmp_path, rank) for rank in (0, 1)]
+    codes = exit_codes(ranks[1])
+    ranks[0].kill()
+    assert codes == [124] and "No word from rank 0" in read(tmp_path, "hang")[0]["message"]
+
+
+def hangs_under_slurm(exp_dir, job, holds_the_gil=False):
+    os.environ["SLURM_JOB_ID"] = job
+    watchdog._TIME_TO_EXIT = 1
+    sleep = ctypes.PyDLL(None).sleep if holds_the_gil else time.sleep
+    run = Rig(exp_dir, hang_timeout=0.5)
+    run.train(1, lambda model, batch: sleep(100))
+
+
+def test_under_slurm_a_hang_asks_for_a_requeue_until_the_job_gives_up(tmp_path):
+    asked = []
+    for job in "7778":
+        (tmp_path / "stability" / "batch-0.txt").unlink(missing_ok=True)
+        assert exit_codes(start(hangs_under_slurm, tmp_path, job)) == [124]
+        asked.append((tmp_path / "stability" / "requeue").exists())
+    assert asked == [True, True, False, True]
+
+
+def test_a_hang_that_holds_the_gil_is_reported_and_ends_the_job(tmp_path):
+    assert exit_codes(start(hangs_under_slurm, tmp_path, "7", True)) == [-signal.SIGVTALRM]
+    assert read(tmp_path, "hang") and (tmp_path / "stability" / "requeue").exists()
+
+
 def trains_until_told(exp_dir):
     run = Rig(exp_dir)
     run.train(1)
@@ -201,7 +245,7 @@ def test_a_second_live_job_is_refused(tmp_path, rig, monkeypatch):
     assert rig(tmp_path).step().applied
 
 
-def test_another_run_is_told_of_the_earlier_one_and_keeps_its_files(rig, caplog):
+def test_another_run_keeps_the_earlier_ones_files(rig):
     first = rig()
     first.train(60)
     first.model.out.weight.data[0] = torch.nan
@@ -209,12 +253,10 @@ def test_another_run_is_told_of_the_earlier_one_and_keeps_its_files(rig, caplog)
     first.guard.finish()
     files = (path for path in (first.exp_dir / "stability").rglob("*.*") if path.is_file())
     before = {path.read_bytes() for path in files if path.suffix in (".pt", ".json")}
-    assert "earlier run" not in caplog.text
 
     second = rig(first.exp_dir, lr=0.02)
     second.train(60)
     second.model.out.weight.data[0] = torch.nan
     second.train(2)
     second.guard.finish()
-    assert "already holds an earlier run" in caplog.text
     assert before <= {path.read_bytes() for path in first.exp_dir.rglob("*") if path.is_file()}

@@ -60,14 +60,19 @@ def test_the_alert_command_gets_each_incident_and_no_shell(rig, tmp_path):
     log = tmp_path / "alerts $(of) my run; ok"
     code = "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())"
     with_a_rollback(rig(alert_command=shlex.join([sys.executable, "-S", "-c", code, str(log)])))
-    while not log.exists() or log.read_text().count("\n") < 2:
-        time.sleep(0.05)
     kinds = {json.loads(line)["kind"] for line in log.read_text().splitlines()}
     assert kinds == {"rollback", "verdict"}
 
 
+def test_alerts_can_be_limited_and_the_last_one_is_delivered(rig, tmp_path):
+    command = shlex.join(["sh", "-c", 'sleep 0.3; cat >> "$0"', str(tmp_path / "alerts")])
+    with_a_rollback(rig(alert_command=command, alert_all=False))
+    assert json.loads((tmp_path / "alerts").read_text())["kind"] == "verdict"
+
+
 @pytest.mark.parametrize("command", ["no-such-command", "false", "sleep 20"])
-def test_an_alert_command_that_fails_or_blocks_is_not_waited_for(rig, command):
+def test_an_alert_command_that_fails_or_blocks_does_not_stop_the_run(rig, command, monkeypatch):
+    monkeypatch.setattr("icefall_stability.guard.reporting.alerts.DELIVERY_TIME", 0.1)
     assert with_a_rollback(rig(alert_command=command)).status()["state"] == "finished"
 
 
@@ -80,7 +85,7 @@ def test_no_curve_folds_back_after_a_rollback(tmp_path):
         guard = Guard(model, optimizer, exp_dir=tmp_path, params=params, tb_writer=writer)
         for number in range(160):
             params["batch_idx_train"] += 1
-            if number == 90:
+            if number in (90, 130):
                 model.out.weight.data[0] = torch.nan
             if (step := guard.step(make_batch(number), ctc)).applied:
                 writer.add_scalar("train/loss", step.loss, params["batch_idx_train"])
@@ -88,8 +93,8 @@ def test_no_curve_folds_back_after_a_rollback(tmp_path):
     shown.Reload()
     steps = {tag: [point.step for point in shown.Tensors(tag)] for tag in shown.Tags()["tensors"]}
     assert steps["train/loss"] == list(range(1, params["batch_idx_train"] + 1))
-    assert steps["stability/rollback/text_summary"] == [91]
-    assert steps["stability/base_lr"] == sorted(steps["stability/base_lr"]) != []
+    assert steps["stability/rollback/text_summary"] == [91, 131]
+    assert steps["stability/base_lr"] == [49, 91, 99, 131, 149]
 
 
 def parse(*words):
@@ -103,9 +108,11 @@ def test_every_setting_is_a_flag():
     changed = {"loss_reduction": "mean", "alert_command": "mail -s 'a b' me", "replay": "my dir"}
     changed.update(max_bad_share=0.5, back_off=0.25, max_rollback_steps=None)
     for spec in dataclasses.fields(GuardConfig):
-        other = not spec.default if spec.type == "bool" else 5
+        other = not spec.default if spec.type.startswith("bool") else 5
         value = changed.get(spec.name, other)
-        config = parse("--guard-" + spec.name.replace("_", "-"), str(value))
+        config = parse(
+            "--guard-" + (spec.metadata["flag"] or spec.name).replace("_", "-"), str(value)
+        )
         assert config == dataclasses.replace(parse(), **{spec.name: value}) != parse()
     assert parse() == GuardConfig(max_rollback_steps=7) and parse("--guard-watch-only").watch_only
 

@@ -57,6 +57,8 @@ class Optimizer:
             order: dict[Tensor, int] = {p: at for at, p in enumerate(self._model.parameters())}
             trained = (p for group in groups for p in group["params"])
             self.parameters = sorted(trained, key=lambda p: order.get(p, len(order)))
+            tables = (m for m in self._model.modules() if getattr(m, "sparse", None) is True)
+            self._sparse = [p for table in tables for p in table.parameters(recurse=False)]
             kinds = {(p.dtype, p.device) for p in self.parameters}
             self._norm_is_torchs = kinds == {(torch.float32, self.device)}
         return changed
@@ -156,6 +158,8 @@ class Optimizer:
                 p.grad = total.div_(divisor) if divisor != 1 else total
         if self._ranks.world_size > 1:
             self.reducer.average(self.parameters, [p for p in self.parameters if p in self._used])
+            for p in self._sparse:  # it was averaged as a dense one, which SparseAdam refuses
+                p.grad = None if p.grad is None else p.grad.to_sparse(1)
         scale, may_overflow = self._held_scale, self.held > 1 and self._held_scale > _LARGE_SCALE
         may_overflow = may_overflow or (config.watch_only and self.scaling)
         self.drop_held()

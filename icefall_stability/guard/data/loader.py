@@ -125,12 +125,21 @@ class Loaders:
             if epoch is not None:
                 sampler.set_epoch(epoch)
 
+    def forget(self, loader: Any) -> None:
+        """Its persistent workers are not to be used again."""
+        if _has_twin(loader):
+            self._twins.pop(loader, None)
+
     def _unpack(self, batches: Iterable[Any], skip: int = 0) -> Iterator[tuple[CutBatch, Findings]]:
         for number, batch in enumerate(batches):
             if number < skip:
                 continue
             found = batch.pop(FINDINGS, Findings()) if isinstance(batch, dict) else Findings()
             yield CutBatch(batch, self._select_rows, found.origins), found
+
+
+def is_dead_worker(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
 
 def _is_outdated(kept_out: KeptOut, twin: DataLoader, dataset: ForgivingDataset) -> bool:

@@ -10,9 +10,11 @@ from typing import Callable, TypeVar
 
 from ...distributed import RankGroup
 from ...events import Event, Phase
-from ...files import Unwritable, sole_writer
+from ...files import Unwritable
+from ...lock import sole_writer
 from ..config import GuardConfig
 from ..data.batch import CutBatch
+from . import requeue
 from .deaths import DeathRecord
 from .signals import SIGNALS
 from .watchdog import Watchdog
@@ -28,7 +30,7 @@ _LOCKS: weakref.WeakValueDictionary[Path, contextlib.ExitStack] = weakref.WeakVa
 
 
 class Job:
-    """The exp dir's lock, the signals, the watchdog and the record of deaths."""
+    """The exp dir's lock, the signals, the watchdog, the record of deaths and the requeue."""
 
     def __init__(
         self,
@@ -40,13 +42,13 @@ class Job:
     ) -> None:
         self._acts = not (config.watch_only or config.replay)
         self.grace_time = config.grace_time
+        self._folder = folder
         self._last_step = last_step
         self._lock: contextlib.ExitStack | None = None
         if not config.replay:
             ranks.on_rank_zero(lambda: self._take_lock(folder))
         self._deaths = DeathRecord(folder / f"batch-{ranks.rank}.txt")
-        place = (ranks.rank, ranks.world_size)
-        self._watchdog = Watchdog(config, folder, place, emit, self._before_exit)
+        self._watchdog = Watchdog(config, folder, ranks, emit, self._before_exit)
         self._over = False
         if self._acts:
             self._deaths.open()
@@ -88,6 +90,10 @@ class Job:
     def on_signal(self) -> None:
         self._deaths.end_step()  # a launcher ends the other ranks of one that has died
 
+    def on_grace_time_over(self) -> None:
+        if not self._over:
+            requeue.ask(self._folder)
+
     def finished(self) -> None:
         """Training is over. The script still has a moment to save its last checkpoint."""
         self._over, self._lock = True, None
@@ -104,6 +110,9 @@ class Job:
         self.stopped()
 
     def saved_after_signal(self) -> None:
+        requeue.ask(self._folder, has_saved=True)
+
+    def answered_signal(self) -> None:
         SIGNALS.answered()
         self.stopped()
 
@@ -122,6 +131,7 @@ class Job:
     def _before_exit(self, was_waiting: bool) -> None:
         if was_waiting:
             self._deaths.end_step()
+        requeue.ask(self._folder)
 
     def _take_lock(self, folder: Path) -> None:
         self._lock = _LOCKS.get(folder.resolve())
@@ -130,3 +140,4 @@ class Job:
             with contextlib.suppress(Unwritable):  # the run goes on, with its snapshots in memory
                 lock.enter_context(sole_writer(folder, _WAIT_FOR_THE_LOCK))
             self._lock = _LOCKS[folder.resolve()] = lock
+        requeue.withdraw(folder)

@@ -31,6 +31,9 @@ class Client(Protocol):
     def on_signal(self) -> None:
         """Called at once, perhaps on another thread."""
 
+    def on_grace_time_over(self) -> None:
+        """Called on another thread, just before the process exits."""
+
 
 class Signals:
     """The process has one, since it has one handler for each signal."""
@@ -41,6 +44,7 @@ class Signals:
         self._replaced: dict[int, Any] = {}
         self._parent = 0
         self._fetching = False
+        self._dead_worker: str | None = None
         self._timers: list[threading.Timer] = []
         self._wakeup_fd: int | None = None
         self._forking = threading.local()
@@ -74,7 +78,11 @@ class Signals:
                 self._fetching = threading.current_thread() is threading.main_thread()
                 if self.received:
                     raise Interrupted
-                batches = iter(loader) if batches is None else batches
+                if batches is None:
+                    batches, self._dead_worker = iter(loader), None
+                    self._defer_dead_workers()
+                if self._dead_worker:
+                    raise RuntimeError(self._dead_worker)
                 batch: Any = next(batches, end)
             finally:
                 self._fetching = False
@@ -85,7 +93,7 @@ class Signals:
     def start_grace_time(self, number: int) -> None:
         self._stop_timers()
         seconds = max((client.grace_time for client in list(self._clients)), default=0)
-        timer = threading.Timer(seconds, _enforce, (number, seconds))
+        timer = threading.Timer(seconds, self._enforce, (number, seconds))
         timer.daemon = True
         self._timers.append(timer)
         timer.start()
@@ -101,12 +109,28 @@ class Signals:
                 raise KeyboardInterrupt
             self._restore()
             return os.kill(os.getpid(), number)
-        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # it raises, anywhere, for a dead worker
+        self._defer_dead_workers()
         self._note(number)
         if self._fetching:
             self._fetching = False
             raise Interrupted
+
+    def _defer_dead_workers(self) -> None:
+        """torch raises for a dead loader worker wherever the program is. Have it wait for the next
+        batch, where the loader can be started again."""
+        theirs: Any = signal.getsignal(signal.SIGCHLD)
+
+        def handle(number: int, frame: Any) -> None:
+            try:
+                theirs(number, frame)
+            except RuntimeError as error:
+                self._dead_worker = str(error)
+                if self._fetching and not self.received:
+                    raise
+
+        is_torchs = getattr(theirs, "__module__", "").startswith("torch.")
+        if is_torchs and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, handle)
 
     def _asks_to_leave(self, number: int) -> bool:
         return number != signal.SIGINT or os.getppid() != self._parent
@@ -164,11 +188,12 @@ class Signals:
         for timer in timers:
             timer.cancel()
 
-
-def _enforce(number: int, seconds: float) -> None:
-    name = signal.Signals(number).name
-    logging.error(f"Stability guard: {seconds:g} s have passed since {name}; exiting as it is.")
-    os._exit(exit_code(number))
+    def _enforce(self, number: int, seconds: float) -> None:
+        name = signal.Signals(number).name
+        logging.error(f"Stability guard: {seconds:g} s have passed since {name}; exiting as it is.")
+        for client in list(self._clients):
+            client.on_grace_time_over()
+        os._exit(exit_code(number))
 
 
 SIGNALS = Signals()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
 import math
@@ -14,22 +15,34 @@ import time
 import traceback
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
+from ...distributed import RankGroup
 from ...events import HANG_VERSION, Event, Hung, Phase
 from ...files import atomic_write
 from ..config import GuardConfig
+from ..reporting.alerts import DELIVERY_TIME
+from . import requeue
+from .sentry import Sentry
 
 _LEAST_LIMIT = 300.0
 """Seconds: half of NCCL's timeout, which ends the job without saying who was late."""
 _PAUSES = 5
 """The fitted limit, in the longest pause that this run has come back from."""
 _LIMIT_AT_FIRST = 1800.0
-"""Seconds, for filling the sampler's buckets, compiling, and icefall's first validation."""
+"""Seconds, for filling the sampler's buckets and compiling, and at any time for the script's own
+code, which may validate or decode."""
 _FIRST_STEPS = 10
+_SHARE_OF_TIMEOUT = 0.8
+"""A rank that waits for others speaks at this share of the process group's timeout, or sooner."""
+_SENTRY_AFTER = 30
+"""Ticks. A program that is over sooner is spared that process, unless it asks for a limit."""
 _TIME_TO_REPORT = 5.0
 """Seconds that the other ranks' watchdogs get, once this one has written its report."""
+_TIME_TO_EXIT = _TIME_TO_REPORT + DELIVERY_TIME
+"""Seconds past the limit, by when a watchdog that can run has reported and sent its alerts."""
 _EXIT_CODE = 124
 """As from the ``timeout`` command."""
 _NEVER = threading.Event()
@@ -49,12 +62,17 @@ class Watchdog:
         self,
         config: GuardConfig,
         folder: Path,
-        ranks: tuple[int, int],
+        ranks: RankGroup,
         emit: Callable[[Event], None],
         before_exit: Callable[[bool], None],
     ) -> None:
         self._config, self._folder = config, folder
-        self._rank, self._world_size = ranks
+        self._rank, self._world_size = ranks.rank, ranks.world_size
+        self._longest_wait = _SHARE_OF_TIMEOUT * ranks.timeout()
+        is_launched = "SLURM_JOB_ID" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+        by_default = is_launched and not config.watch_only
+        self._exits = by_default if config.exit_on_hang is None else config.exit_on_hang
+        self._sentry: Sentry | None = None
         self._emit, self._before_exit = emit, before_exit
         self._place: tuple[Phase, int, Any] | None = None
         self._steps = 0
@@ -65,11 +83,8 @@ class Watchdog:
         """A sign of life."""
         self._place = (phase, step, cuts)
         self._steps += phase is Phase.STEP
-        if self._trainer is None and self.limit() < math.inf:
-            self._trainer = threading.get_ident()
-            tick = min(self.limit() / 10, 1.0)
-            about = (weakref.ref(self), tick)
-            threading.Thread(None, _watch, "stability-watchdog", about, daemon=True).start()
+        if self._trainer is None:
+            self._start(step - (phase is Phase.STEP))
 
     def rest(self) -> None:
         """Until the next sign of life."""
@@ -77,18 +92,45 @@ class Watchdog:
 
     def limit(self) -> float:
         """The seconds without a sign of life that make a hang."""
-        least = _LIMIT_AT_FIRST if self._steps <= _FIRST_STEPS else _LEAST_LIMIT
-        return self._config.hang_timeout or max(least, _PAUSES * self._longest_pause)
+        in_script = self._place and self._place[0] is Phase.SCRIPT
+        least = _LIMIT_AT_FIRST if in_script or self._steps <= _FIRST_STEPS else _LEAST_LIMIT
+        limit = self._config.hang_timeout or max(least, _PAUSES * self._longest_pause)
+        return min(limit, self._longest_wait) if self._waits() else limit
+
+    def _start(self, step: int) -> None:
+        self._trainer = threading.get_ident()
+        if self._rank == 0 and not self._config.replay:
+            requeue.count_start(self._folder, step)
+        if self._config.hang_timeout != math.inf:
+            tick = min(self.limit() / 10, self._longest_wait / 10, 1.0)
+            self._tell_sentry(starts=self._exits or bool(self._config.hang_timeout))
+            about = (weakref.ref(self), tick)
+            threading.Thread(None, _watch, "stability-watchdog", about, daemon=True).start()
+
+    def _tell_sentry(self, starts: bool) -> None:
+        if starts and not self._sentry:
+            with contextlib.suppress(OSError):
+                command = self._config.alert_command
+                self._sentry = Sentry(self._folder, self._rank, self._exits, command)
+        if self._sentry:
+            place = self._place
+            seconds = self.limit() + _TIME_TO_EXIT if place else math.inf
+            self._sentry.expect_word(seconds, *(place or (Phase.SCRIPT, 0))[:2])
+
+    def _waits(self) -> bool:
+        """Whether the training thread is in a collective."""
+        frame = sys._current_frames().get(self._trainer or 0) if self._world_size > 1 else None
+        return bool(frame and _COLLECTIVES.match(frame.f_globals.get("__name__", "")))
 
     def _report(self, place: tuple[Phase, int, Any], seconds: float) -> None:
         phase, step, cuts = place
         frame = sys._current_frames().get(self._trainer or 0)
         if frame is None:  # the training thread has ended
             return
-        waits = self._world_size > 1 and bool(_COLLECTIVES.match(frame.f_globals["__name__"]))
+        waits = self._waits()
         folder = self._folder / "hangs" / f"step-{step}"
         stack = folder / f"rank-{self._rank}-{phase.value}.txt"
-        about = (self._rank, phase, seconds, str(stack), self._config.exit_on_hang)
+        about = (self._rank, phase, seconds, str(stack), self._exits)
         hung = Hung(step, cuts(), *about)
         with contextlib.suppress(OSError):
             with atomic_write(stack, sync=False) as file:
@@ -104,9 +146,9 @@ class Watchdog:
             self._emit(hung)
         if self._world_size > 1:
             _NEVER.wait(min(_TIME_TO_REPORT, seconds))
-        if waits and self._rank == 0 and self._place is place:
+        if waits and self._place is place:
             self._name_the_silent(hung)
-        if self._config.exit_on_hang and self._place is place:
+        if self._exits and self._place is place:
             self._before_exit(waits)
             os._exit(_EXIT_CODE)
 
@@ -118,16 +160,20 @@ class Watchdog:
                 path = self._folder / "hangs" / f"rank-{rank}.json"
                 if time.time() - path.stat().st_mtime < own.seconds + _TIME_TO_REPORT:
                     waits[rank] = json.loads(path.read_bytes())["waits"]
-        if all(waits.values()):
-            silent = [rank for rank in range(1, self._world_size) if rank not in waits]
-            about = (own.phase, own.seconds, own.stack, own.exits)
-            self._emit(Hung(own.step, (), silent[0] if silent else 0, *about, silent))
+        if not all(waits.values()):  # the rank that has stalled has told of itself
+            return
+        if self._rank == min(waits, default=self._rank):
+            silent = [r for r in range(self._world_size) if r not in waits and r != self._rank]
+            self._emit(replace(own, cut_ids=(), rank=[*silent, self._rank][0], silent=silent))
 
 
 def _watch(reference: weakref.ref[Watchdog], tick: float) -> None:
     """It counts its own ticks, so the time that a suspended job lies still is no hang."""
     place, pause, reported = None, 0.0, False
-    while (watchdog := reference()) is not None:
+    for ticks in itertools.count():
+        if (watchdog := reference()) is None:
+            return
+        watchdog._tell_sentry(starts=ticks == _SENTRY_AFTER)
         if watchdog._place is not place or place is None:
             watchdog._longest_pause = max(watchdog._longest_pause, pause)
             place, pause, reported = watchdog._place, 0.0, False

@@ -37,7 +37,7 @@ class Listeners:
         self._rank = rank
         self._records: list[Listener] = [IncidentFile(folder / "incidents.jsonl", params)]
         if config.alert_command:
-            self._records.append(AlertCommand(config.alert_command))
+            self._records.append(AlertCommand(config.alert_command, config.alert_all))
         self._displays: list[Listener] = []
         if rank == 0:
             self._displays.append(StatusFile(folder / "status.json", state))

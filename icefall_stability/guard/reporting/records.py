@@ -74,12 +74,13 @@ class FailureRecords:
 
     def keep(self, diagnosis: Diagnosis) -> str:
         """Before the remedy. All ranks must call. Returns what the record shows, in words."""
-        last, mine = self._last, None
-        if self._ranks.rank == last.rank:
-            mine = (last.batch.all_names(), _pickled(last.batch.batch), last.generators)
-        step = self._ranks.gather(mine)[last.rank]
-        assert step is not None
-        return self._ranks.on_rank_zero(lambda: self._write(diagnosis, *step))
+        last, ranks = self._last, self._ranks
+
+        def step() -> tuple[list[str], bytes, Any]:
+            return last.batch.all_names(), _pickled(last.batch.batch), last.generators
+
+        sent = ranks.on_rank(last.rank, step) if last.rank else None
+        return ranks.on_rank_zero(lambda: self._write(diagnosis, *(sent or step())))
 
     def _write(self, diagnosis: Diagnosis, cuts: list[str], batch: bytes, generators: Any) -> str:
         step, grown = self._last.number, self._history.grown(diagnosis.since_step)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...events import Cause
-from ...grad_scale import COLLAPSED_BELOW
+from ...lr.collapse import COLLAPSED_BELOW
 from ..config import GuardConfig
 from .evidence import Failure, Gradient, Rejection
 

@@ -1,0 +1,88 @@
+"""A loader's worker that dies, and sparse gradients on two ranks."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+from lhotse import CutSet, MonoCut
+from lhotse.dataset import SimpleCutSampler
+from torch import nn
+
+from icefall_stability import Guard, StableBucketingSampler
+
+from .processes import exit_codes, join, start
+
+CUTS = [MonoCut(f"cut-{n}", 0, 1 + n / 100, 0) for n in range(24)]
+
+
+class Dataset:
+    def __init__(self, fatal=None):
+        self.fatal = fatal
+
+    def __getitem__(self, cuts):
+        if any(cut.id == self.fatal for cut in cuts):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"inputs": torch.ones(len(cuts), 1), "cut": list(cuts), "worker": os.getpid()}
+
+
+def train(exp_dir, sampler, dataset, during_step=lambda batch: None, **options):
+    model, seen = nn.Linear(1, 1), []
+    guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
+    loader = torch.utils.data.DataLoader(
+        dataset, sampler=sampler, batch_size=None, num_workers=2, **options
+    )
+    for batch in guard.batches(loader):
+        during_step(batch)
+        guard.step(batch, lambda model, batch: model(batch["inputs"]).square().sum())
+        seen += [cut.id for cut in batch["cut"]]
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("kind", "persistent"), [(StableBucketingSampler, True), (SimpleCutSampler, False)]
+)
+def test_the_loader_is_restarted_and_no_cut_is_lost_or_repeated(tmp_path, kind, persistent):
+    def sampler():
+        return kind(CutSet(CUTS), max_cuts=2)
+
+    def kill_the_worker(batch):
+        if batch["cut"][0].id == expected[6]:
+            os.kill(batch["worker"], signal.SIGKILL)
+            time.sleep(0.2)  # the news comes within the script's own code
+
+    expected = [cut.id for cuts in sampler() for cut in cuts]
+    seen = train(tmp_path, sampler(), Dataset(), kill_the_worker, persistent_workers=persistent)
+    assert seen == expected
+    assert "The loader was restarted" in (tmp_path / "stability/incidents.jsonl").read_text()
+
+
+def test_a_worker_that_always_dies_ends_the_run(tmp_path):
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        train(tmp_path, SimpleCutSampler(CutSet(CUTS), max_cuts=2), Dataset(fatal="cut-9"))
+
+
+def trains_a_sparse_table(exp_dir, rank):
+    def table():
+        torch.manual_seed(0)
+        model = nn.Embedding(9, 2, sparse=True)
+        return model, torch.optim.SparseAdam(model.parameters())
+
+    def loss_fn(model, tokens):
+        return model(tokens).square().sum()
+
+    join(exp_dir, rank)
+    (model, optimizer), (alone, its_optimizer) = table(), table()
+    guard = Guard(model, optimizer, exp_dir=exp_dir)
+    for step in range(4):
+        tokens = torch.tensor([[step, 4], [step + 5, 4]])
+        assert guard.step(tokens[rank], loss_fn).applied
+        (loss_fn(alone, tokens) / 2).backward()
+        its_optimizer.step()
+        its_optimizer.zero_grad()
+    torch.testing.assert_close(model.weight, alone.weight)
+
+
+def test_sparse_gradients_are_averaged_and_stay_sparse(tmp_path):
+    assert exit_codes(*(start(trains_a_sparse_table, tmp_path, rank) for rank in (0, 1))) == [0, 0]
