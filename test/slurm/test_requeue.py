@@ -57,7 +57,9 @@ class Job:
         def has_ended():
             state = self.field("JobState")
             if state == "PENDING":  # SLURM holds a requeued job back for a while
-                self.slurm("scontrol", "update", f"JobId={self.id}", "StartTime=now")
+                self.slurm(
+                    "scontrol", "update", f"JobId={self.id}", "StartTime=now", "TimeLimit=60"
+                )
             return state not in ACTIVE
 
         wait_for(has_ended, 600)

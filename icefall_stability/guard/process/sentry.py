@@ -47,7 +47,7 @@ class Sentry:
     def expect_word(self, seconds: float, phase: Phase, step: int) -> None:
         """If this is not called again within that time, the rank has hung at that place."""
         assert self._process.stdin
-        with contextlib.suppress(OSError):  # a scheduler's signal ends the sentry
+        with contextlib.suppress(OSError, ValueError):  # a signal or the exit has ended the sentry
             self._process.stdin.write(f"{seconds} {phase.value} {step}\n".encode())
 
 
