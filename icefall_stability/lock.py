@@ -10,8 +10,10 @@ import random
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import psutil
 from flufl.lock import Lock, NotLockedError, TimeOutError
@@ -57,19 +59,23 @@ def sole_writer(folder: str | Path, patience: float = 10.0) -> Iterator[None]:
             ) from None
         if not (lease or has_flock):
             logging.getLogger(__name__).warning(f"{folder} cannot be locked: run one job in it.")
-        owner, released = os.getpid(), threading.Event()
+        released = threading.Event()
         if lease:
             threading.Thread(target=_renew, args=(lease, released), daemon=True).start()
-        try:
-            yield
-        finally:
-            if os.getpid() == owner:  # a forked child must not release its parent's lock
-                released.set()
-                with contextlib.suppress(OSError):
-                    if lease:
-                        lease.unlock(unconditionally=True)
-                with contextlib.suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_UN)  # forked children keep the file open
+        # A finalizer also runs at exit, while the interpreter is still whole.
+        stack.callback(weakref.finalize(stack, _release, file, lease, released, os.getpid()))
+        yield
+
+
+def _release(file: IO[bytes], lease: Lock | None, released: threading.Event, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child must not release its parent's lock
+        return
+    released.set()
+    with contextlib.suppress(OSError):
+        if lease:
+            lease.unlock(unconditionally=True)
+    with contextlib.suppress(OSError, ValueError):
+        fcntl.flock(file, fcntl.LOCK_UN)  # forked children keep the file open
 
 
 def _flock(descriptor: int, patience: float) -> bool:

@@ -113,6 +113,7 @@ def stuck_in_native_code(exp_dir):
         for _ in range(2):
             ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
+    os.environ["SLURM_JOB_ID"] = "7"
     Rig(exp_dir, grace_time=0.5).train(9, on_cut("3-0", block))
 
 
@@ -123,7 +124,7 @@ def test_the_grace_time_is_enforced_where_python_cannot_run(tmp_path):
         time.sleep(0.05)
     time.sleep(0.2)
     process.terminate()
-    assert exit_codes(process) == [143]
+    assert exit_codes(process) == [143] and (tmp_path / "stability" / "requeue").exists()
 
 
 def ends_a_forked_child(exp_dir):

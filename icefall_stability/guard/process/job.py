@@ -91,7 +91,8 @@ class Job:
         self._deaths.end_step()  # a launcher ends the other ranks of one that has died
 
     def on_grace_time_over(self) -> None:
-        if not self._over:
+        # A rank that only waits leaves it to the late one, which may have crashed.
+        if not (self._over or self._watchdog.waits()):
             requeue.ask(self._folder)
 
     def finished(self) -> None:

@@ -95,7 +95,7 @@ class Watchdog:
         in_script = self._place and self._place[0] is Phase.SCRIPT
         least = _LIMIT_AT_FIRST if in_script or self._steps <= _FIRST_STEPS else _LEAST_LIMIT
         limit = self._config.hang_timeout or max(least, _PAUSES * self._longest_pause)
-        return min(limit, self._longest_wait) if self._waits() else limit
+        return min(limit, self._longest_wait) if self.waits() else limit
 
     def _start(self, step: int) -> None:
         self._trainer = threading.get_ident()
@@ -117,7 +117,7 @@ class Watchdog:
             seconds = self.limit() + _TIME_TO_EXIT if place else math.inf
             self._sentry.expect_word(seconds, *(place or (Phase.SCRIPT, 0))[:2])
 
-    def _waits(self) -> bool:
+    def waits(self) -> bool:
         """Whether the training thread is in a collective."""
         frame = sys._current_frames().get(self._trainer or 0) if self._world_size > 1 else None
         return bool(frame and _COLLECTIVES.match(frame.f_globals.get("__name__", "")))
@@ -127,7 +127,7 @@ class Watchdog:
         frame = sys._current_frames().get(self._trainer or 0)
         if frame is None:  # the training thread has ended
             return
-        waits = self._waits()
+        waits = self.waits()
         folder = self._folder / "hangs" / f"step-{step}"
         stack = folder / f"rank-{self._rank}-{phase.value}.txt"
         about = (self._rank, phase, seconds, str(stack), self._exits)
