@@ -145,6 +145,7 @@ class Guard:
         self._optimizer = Optimizer(bare, optimizer, scaler, ranks, config)
         forward = self._forward = Forward(bare, self._optimizer, amp_dtype, config, compiled)
         agreement = self._agreement = Agreement(ranks, forward)
+        job.watchdog.passes = lambda: forward.extra_passes
         scorer = Scorer(forward)
         bad_cuts = BadCuts(run, forward, scorer)
         updater = Updater(run, forward, schedule)

@@ -1,6 +1,7 @@
 """Real signals, real deaths and real hangs, each in a process of its own."""
 
 import ctypes
+import itertools
 import json
 import math
 import multiprocessing
@@ -184,6 +185,24 @@ def test_the_rank_that_stalls_is_named_and_the_job_exits(tmp_path, frozen):
     (hang,) = read(tmp_path, "hang")
     assert hang["rank"] == 1 and (frozen or hang["phase"] == "loading")
     assert len(list(tmp_path.glob("stability/hangs/*/rank-*.txt"))) == 2 - frozen
+
+
+def has_slow_audits(exp_dir, rank):
+    def loss_fn(model, batch):
+        time.sleep(0.8 * (not model.training and rank == 0 and next(calls) < 5))
+        return ctc(model, batch)
+
+    join(exp_dir, rank)
+    calls, run = itertools.count(), Rig(exp_dir, hang_timeout=2.5, exit_on_hang=True)
+    run.train(5)
+    run.step(loss_fn=loss_fn)
+    run.guard.finish()
+    assert rank or next(calls) >= 5
+
+
+def test_an_audit_that_outlasts_the_limit_is_no_hang(tmp_path):
+    assert exit_codes(*(start(has_slow_audits, tmp_path, rank) for rank in (0, 1))) == [0, 0]
+    assert not read(tmp_path, "hang")
 
 
 def waits_for_a_slow_rank(exp_dir, rank):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,7 @@ class Job:
         def has_ended():
             state = self.field("JobState")
             if state == "PENDING":  # SLURM holds a requeued job back for a while
+                time.sleep(2)  # it refuses the credential of one that starts at once
                 self.slurm(
                     "scontrol", "update", f"JobId={self.id}", "StartTime=now", "TimeLimit=60"
                 )

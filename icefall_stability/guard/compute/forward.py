@@ -107,6 +107,8 @@ class Forward:
         """The step's first error. On a device that it has killed, all later ones say less."""
         self.first_try_error: Exception | None = None
         """The error that would have ended the stock loop in this step."""
+        self.extra_passes = 0
+        """Those of audits and searches, which the watchdog takes for signs of life."""
         self._one = torch.ones((), device=self.device)
         self._zero = torch.zeros((), device=self.device)
 
@@ -149,6 +151,7 @@ class Forward:
                 loss_of = partial(self._quiet_loss, batch, loss_fn, autocast, fp32)
                 self.reduction = measure_reduction(batch, rows, loss_of)
             for piece in pieces:
+                self.extra_passes += not first_try
                 lends = first_try and len(piece) == len(batch)
                 try:
                     part = self._lender.lend(batch.batch) if lends else batch.take(piece)

@@ -48,7 +48,7 @@ class Job:
         if not config.replay:
             ranks.on_rank_zero(lambda: self._take_lock(folder))
         self._deaths = DeathRecord(folder / f"batch-{ranks.rank}.txt")
-        self._watchdog = Watchdog(config, folder, ranks, emit, self._before_exit)
+        self.watchdog = Watchdog(config, folder, ranks, emit, self._before_exit)
         self._over = False
         if self._acts:
             self._deaths.open()
@@ -70,7 +70,7 @@ class Job:
     def begin_step(self, step: int, batch: CutBatch) -> bool:
         """A step begins. Returns False if its batch has kept killing the process."""
         self._over = False
-        self._watchdog.enter(Phase.STEP, step, batch.all_names)
+        self.watchdog.enter(Phase.STEP, step, batch.all_names)
         return self._deaths.begin_step(step, (batch.lengths, len(batch) and batch.names(0)))
 
     def end_step(self) -> None:
@@ -92,13 +92,13 @@ class Job:
 
     def on_grace_time_over(self) -> None:
         # A rank that only waits leaves it to the late one, which may have crashed.
-        if not (self._over or self._watchdog.waits()):
+        if not (self._over or self.watchdog.waits()):
             requeue.ask(self._folder)
 
     def finished(self) -> None:
         """Training is over. The script still has a moment to save its last checkpoint."""
         self._over, self._lock = True, None
-        self._watchdog.rest()
+        self.watchdog.rest()
         self.grace_time = min(self.grace_time, _TIME_TO_SAVE_THE_LAST_EPOCH)
 
     def stopped(self) -> None:
@@ -127,7 +127,7 @@ class Job:
 
     def _enter(self, phase: Phase) -> None:
         if not self._over:
-            self._watchdog.enter(phase, self._last_step())
+            self.watchdog.enter(phase, self._last_step())
 
     def _before_exit(self, was_waiting: bool) -> None:
         if was_waiting:

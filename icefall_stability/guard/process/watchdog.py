@@ -45,6 +45,7 @@ _TIME_TO_EXIT = _TIME_TO_REPORT + DELIVERY_TIME
 """Seconds past the limit, by when a watchdog that can run has reported and sent its alerts."""
 _EXIT_CODE = 124
 """As from the ``timeout`` command."""
+_BUSY = ".busy"
 _NEVER = threading.Event()
 """To wait on. A program that replaces ``time.sleep`` must not speed up the watchdog."""
 _COLLECTIVES = re.compile(r"torch\.distributed\.|icefall_stability\.(distributed|.*\.reducer)$")
@@ -75,6 +76,8 @@ class Watchdog:
         self._sentry: Sentry | None = None
         self._emit, self._before_exit = emit, before_exit
         self._place: tuple[Phase, int, Any] | None = None
+        self.passes: Callable[[], int] = int
+        """A count that rises during a long audit or search."""
         self._steps = 0
         self._longest_pause = 0.0
         self._trainer: int | None = None
@@ -121,6 +124,20 @@ class Watchdog:
         """Whether the training thread is in a collective."""
         frame = sys._current_frames().get(self._trainer or 0) if self._world_size > 1 else None
         return bool(frame and _COLLECTIVES.match(frame.f_globals.get("__name__", "")))
+
+    def _say_busy(self) -> None:
+        """Tell the ranks that wait for this one that it has finished another pass."""
+        if self._world_size > 1:
+            with contextlib.suppress(OSError):
+                (self._folder / _BUSY).touch()
+
+    def _has_hung(self, pause: float) -> bool:
+        if pause < (limit := self.limit()):
+            return False
+        with contextlib.suppress(OSError):
+            if self.waits() and pause < self._longest_wait:
+                return time.time() - (self._folder / _BUSY).stat().st_mtime >= limit
+        return True
 
     def _report(self, place: tuple[Phase, int, Any], seconds: float) -> None:
         phase, step, cuts = place
@@ -169,15 +186,18 @@ class Watchdog:
 
 def _watch(reference: weakref.ref[Watchdog], tick: float) -> None:
     """It counts its own ticks, so the time that a suspended job lies still is no hang."""
-    place, pause, reported = None, 0.0, False
+    place, passes, pause, reported = None, 0, 0.0, False
     for ticks in itertools.count():
         if (watchdog := reference()) is None:
             return
         watchdog._tell_sentry(starts=ticks == _SENTRY_AFTER)
-        if watchdog._place is not place or place is None:
+        if is_busy := passes != watchdog.passes():
+            passes = watchdog.passes()
+            watchdog._say_busy()
+        if is_busy or watchdog._place is not place or place is None:
             watchdog._longest_pause = max(watchdog._longest_pause, pause)
             place, pause, reported = watchdog._place, 0.0, False
-        elif (pause := pause + tick) >= watchdog.limit() and not reported:
+        elif watchdog._has_hung(pause := pause + tick) and not reported:
             reported = True
             watchdog._report(place, pause)
         del watchdog
