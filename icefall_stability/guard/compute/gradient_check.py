@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,11 @@ from .precision import has_bf16, widened
 from .tensors import leaving_no_trace
 
 TOLERANCE = 0.05
-"""Of the relative error. Rounding to bf16 costs Zipformer about 0.02, and the DoubleSwish of
+"""Of the relative error. Rounding to bf16 costs Zipformer about 0.03, and the DoubleSwish of
 icefall's older recipes makes it 0.13 to 0.28."""
+_NEGLIGIBLE = 0.2
+"""Of the median tensor's gradient. A smaller one is measured against this, since it may be only
+rounding, as that of attention's weights is while they are uniform."""
 
 _DRAW_BY_TYPE = ("rand", "rand_like", "randn", "randn_like", "native_dropout")
 """From one seed, these operators give other numbers in half precision than in fp32."""
@@ -118,9 +122,14 @@ def _relative_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """
     pairs = [(ours, right) for ours, right in zip(found, exact) if right.any()]
     pairs = [(ours, right) for ours, right in pairs if right.dim() > 1] or pairs
+    sizes = [_rms(right) for _, right in pairs]
+    floor = _NEGLIGIBLE * statistics.median_low(sizes or [0.0])
     squares = count = 0.0
-    for ours, right in pairs:
-        error = float((ours - right).double().norm() / right.double().norm())
-        squares += right.numel() * min(error, 1) ** 2
+    for (ours, right), size in zip(pairs, sizes):
+        squares += right.numel() * min(_rms(ours - right) / max(size, floor), 1) ** 2
         count += right.numel()
     return math.sqrt(squares / max(count, 1))
+
+
+def _rms(tensor: Tensor) -> float:
+    return float(tensor.double().square().mean().sqrt())
