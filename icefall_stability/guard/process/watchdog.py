@@ -98,14 +98,17 @@ class Watchdog:
         in_script = self._place and self._place[0] is Phase.SCRIPT
         least = _LIMIT_AT_FIRST if in_script or self._steps <= _FIRST_STEPS else _LEAST_LIMIT
         limit = self._config.hang_timeout or max(least, _PAUSES * self._longest_pause)
-        return min(limit, self._longest_wait) if self.waits() else limit
+        waits = self.waits()
+        if self._config.hang_timeout and self._steps <= (1 if waits else 0):
+            limit *= _PAUSES  # before a rank's first step, its loader's workers have to start
+        return min(limit, self._longest_wait) if waits else limit
 
     def _start(self, step: int) -> None:
         self._trainer = threading.get_ident()
         if self._rank == 0 and not self._config.replay:
             requeue.count_start(self._folder, step)
         if self._config.hang_timeout != math.inf:
-            tick = min(self.limit() / 10, self._longest_wait / 10, 1.0)
+            tick = min(self._config.hang_timeout or math.inf, self._longest_wait, 10.0) / 10
             self._tell_sentry(starts=self._exits or bool(self._config.hang_timeout))
             about = (weakref.ref(self), tick)
             threading.Thread(None, _watch, "stability-watchdog", about, daemon=True).start()
