@@ -12,7 +12,14 @@ import torch
 from lhotse import CutSet, MonoCut
 from lhotse.dataset import RoundRobinSampler, SimpleCutSampler, ZipSampler
 
-from icefall_stability import Guard, GuardConfig, InputError, load_checkpoint, save_checkpoint
+from icefall_stability import (
+    Guard,
+    GuardConfig,
+    InputError,
+    StableBucketingSampler,
+    load_checkpoint,
+    save_checkpoint,
+)
 
 from .processes import exit_codes, start
 from .rig import Net, ctc, fail_again, make_batch
@@ -238,12 +245,15 @@ class Ids:
         return [cut.id for cut in cuts]
 
 
-@pytest.mark.parametrize("kind", [ZipSampler, RoundRobinSampler])
-def test_a_sampler_of_samplers_loses_no_prefetched_batch(exp, tmp_path, kind):
+@pytest.mark.parametrize("inner", [SimpleCutSampler, StableBucketingSampler])
+@pytest.mark.parametrize(("kind", "second"), [(ZipSampler, 10), (RoundRobinSampler, 3)])
+def test_a_sampler_of_samplers_loses_no_prefetched_batch(exp, tmp_path, kind, second, inner):
     def loader():
-        parts = [CutSet([MonoCut(f"{part}{n}", 0, 1, 0) for n in range(10)]) for part in "ab"]
-        sampler = kind(*(SimpleCutSampler(cuts, max_cuts=1) for cuts in parts))
-        return torch.utils.data.DataLoader(Ids(), sampler=sampler, batch_size=None, num_workers=1)
+        sizes = {"a": 10, "b": second}
+        parts = [CutSet([MonoCut(f"{p}{n}", 0, 1, 0) for n in range(sizes[p])]) for p in sizes]
+        sampler = kind(*(inner(cuts, max_cuts=1) for cuts in parts))
+        workers = {"num_workers": 1, "prefetch_factor": 3}
+        return torch.utils.data.DataLoader(Ids(), sampler=sampler, batch_size=None, **workers)
 
     whole = Job(tmp_path / "whole", loader=loader(), num_epochs=1)
     Job(exp, killed_at=5, loader=loader(), num_epochs=1)

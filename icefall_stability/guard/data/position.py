@@ -7,6 +7,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from lhotse.dataset import RoundRobinSampler
+
 
 def sampler_of(loader: Any) -> Any:
     """The sampler that has a state, be it the loader's or its dataset's. Otherwise None."""
@@ -26,10 +28,14 @@ def sampler_state(sampler: Any) -> Mapping[str, Any] | None:
 
 
 def state_is_exact(sampler: Any) -> bool:
-    """Of a ``ZipSampler`` or a ``RoundRobinSampler`` over lhotse's own samplers it is not, since it
-    counts the batches that the workers have only fetched ahead."""
-    parts = getattr(sampler, "samplers", ())
-    return all(hasattr(part, "track") for part in parts)
+    """Whether its state leaves out the batches that the workers have only fetched ahead.
+
+    A ``RoundRobinSampler`` saves its turn as of the last of those, and a ``ZipSampler`` is as exact
+    as its parts.
+    """
+    if isinstance(sampler, RoundRobinSampler):
+        return False
+    return all(hasattr(part, "track") for part in getattr(sampler, "samplers", ()))
 
 
 def restore_position(sampler: Any, state: Mapping[str, Any] | None) -> bool:
