@@ -82,6 +82,8 @@ def make_corpora(an4: Path, folder: Path):
         (folder / corpus).mkdir()
         for part, members in parts.items():
             CutSet.from_cuts(members).to_file(folder / corpus / f"librispeech_cuts_{part}.jsonl.gz")
+        for part, members in {"S": train[:40], "DEV": dev[:3]}.items():  # for finetune.py
+            CutSet.from_cuts(members).to_file(folder / corpus / f"cuts_{part}.jsonl.gz")
 
     write("clean")
     spoilt = {"train": train[7], "dev": dev[3]}
@@ -118,8 +120,15 @@ class Recipe:
         _edit(folder / "icefall/dist.py", "torch.cuda.set_device(rank)", "pass")
         _edit(folder / name / "train.py", "device_ids=[rank], ", "")
         _edit(folder / name / "asr_datamodule.py", "num_workers=2,", "num_workers=0,")
+        self._record("train.py")
+
+    def patch(self, script: str):
+        assert main(["patch", str(self.folder / self.name / script)]) == 0
+        self._record(script)
+
+    def _record(self, script: str):
         line = '    feature = batch["inputs"]\n'
-        _edit(folder / name / "train.py", line, _RECORD + line)
+        _edit(self.folder / self.name / script, line, _RECORD + line)
 
     def run(self, script: str, exp: str, corpus: str, flags: str, port: int = 0):
         paths = [str(self.folder), str(Path(__file__).parents[2])]

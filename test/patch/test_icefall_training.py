@@ -99,7 +99,7 @@ def test_after_a_rollback_across_epochs_every_file_is_there_to_average(recipes):
     (patched.folder / exp / "nan-at-48").touch()
     patched.train(exp, "clean", 1, "--num-epochs 3")
     (rollback,) = (i for i in patched.incidents(exp) if i["kind"] == "rollback")
-    assert rollback["to_step"] == 0 and "epoch-2.pt" in rollback["message"]
+    assert rollback["to_step"] == 32 and "epoch-2.pt" in rollback["message"]
     saved = [patched.load(exp, f"epoch-{n}") for n in (1, 2, 3)]
     found = [(c["batch_idx_train"], c["scheduler"]["epoch"]) for c in saved]
     assert found == [(found[0][0] * n, n - 1) for n in (1, 2, 3)]

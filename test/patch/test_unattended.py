@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from icefall_stability import InputError
 from icefall_stability.cli import main
 
 from ..recipe.helpers import ENV
@@ -109,15 +110,13 @@ def test_only_an_unfinished_run_of_the_same_command_goes_on(tmp_path, corpus, ca
     recipe = Recipe(tmp_path / "recipe", corpus, "sampler,guard", crashing_at(12))
     with pytest.raises(AssertionError):
         recipe.train()
-    with pytest.raises(AssertionError):
-        recipe.train("--base-lr", 0.01, "--save-every-n", 1000)
-    assert "another command (base_lr was 0.02, and is 0.01" in caplog.text
-    assert "--start-batch 11 would go on" in caplog.text
+    with pytest.raises(InputError, match="base_lr was 0.02, and is 0.01"):
+        recipe.train("--base-lr", 0.01)
 
     (recipe.folder / "exp" / "go").touch()
     (recipe.folder / "exp" / "checkpoint-11.pt").write_bytes(b"cut off")
     assert recipe.train("--guard-patience", 4)[0][0] == 11
-    assert recipe.train()[0][0] == 1 and "this command, which has finished" in caplog.text
+    assert recipe.train() == [] and "has already finished" in caplog.text
 
 
 def test_to_go_on_works_for_a_script_that_ignores_start_batch(tmp_path, corpus):

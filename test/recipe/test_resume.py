@@ -8,6 +8,7 @@ import time
 import pytest
 
 from icefall_stability import StabilityError
+from icefall_stability.checkpoint.folder import newest_first
 from icefall_stability.recipe.train import train
 from icefall_stability.testing import Kill, NanInput, NanWeight
 
@@ -59,7 +60,7 @@ def test_stops_around_a_quarantine_and_a_rollback_and_a_damaged_checkpoint(work_
     for step in (3, 7, 11, 13, 15, 16, 18, 27):
         with pytest.raises(KeyboardInterrupt):
             train(work_dir, tmp_path / "cut", faults=[Interrupt(step), *faults], **RUN)
-    newest = max((tmp_path / "cut").glob("[ce]*.pt"), key=lambda path: load(path)["save_order"])
+    _, newest = newest_first(tmp_path / "cut")[0]
     newest.write_bytes(newest.read_bytes()[:5000])
     train(work_dir, tmp_path / "cut", faults=faults, **RUN)
     assert same_weights(tmp_path / "whole" / "epoch-3.pt", tmp_path / "cut" / "epoch-3.pt")

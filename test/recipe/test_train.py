@@ -58,7 +58,9 @@ def test_a_finished_run_is_left_alone_and_a_longer_one_keeps_its_settings(
     assert not (exp_dir / "epoch-7.pt").exists()
     with pytest.raises(InputError, match="began with --model ds2.*--work-dir"):
         train(work_dir, exp_dir, model="zipformer")
-    train(work_dir, exp_dir, num_epochs=7, base_lr=0.005)
+    with pytest.raises(InputError, match="base_lr was 0.02, and is 0.005"):
+        train(work_dir, exp_dir, num_epochs=7, base_lr=0.005)
+    train(work_dir, exp_dir, num_epochs=7, base_lr=0.005, guard_continue=True)
     before, after = (load(exp_dir / f"epoch-{n}.pt") for n in (6, 7))
     assert after["hidden_size"] == SMALL["hidden_size"]
     assert after["scheduler"]["base_lrs"] == [0.005]

@@ -78,9 +78,8 @@ class Monitor:
         thorough = is_final or alarms.raised or suspicion is not None
         comparison = self._auditor.compare(thorough=thorough)
         excess = damage.excess(comparison, state.lr, best_lr)
-        if (
-            excess > limit or (is_final and comparison.ignores_input)
-        ) and not self._auditor.best_is_lost:
+        ends_deaf = is_final and damage.is_deaf(comparison, state.progress.updates)
+        if (excess > limit or ends_deaf) and not self._auditor.best_is_lost:
             # In its warm-up, icefall's reworked Conformer is another network in eval mode.
             in_training = self._auditor.compare(thorough=False, training=True)
             if in_training.is_measured and damage.excess(in_training, state.lr, best_lr) <= limit:
@@ -141,8 +140,8 @@ class Monitor:
         if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
-        never_learnt = comparison.ignores_input and not comparison.best_has_learnt
-        if never_learnt and state.was_suspect and updates >= damage.MIN_UPDATES_FOR_INPUT_TEST:
+        is_deaf = damage.is_deaf(comparison, updates)
+        if is_deaf and state.was_suspect and not comparison.best_has_learnt:
             # A run that has been unsteady, and has nothing to show, loses nothing by a new start.
             return Failure(Cause.DEAF, from_the_start=True)
         if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):

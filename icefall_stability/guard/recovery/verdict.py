@@ -98,8 +98,7 @@ class Verdict:
     def _judge(self, audit: Audit) -> Failure | None:
         if audit.finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
             return self._monitor.damage_found(audit, can_wait=False)
-        had_its_chance = self._run.state.progress.updates >= damage.MIN_UPDATES_FOR_INPUT_TEST
-        if audit.comparison.ignores_input and had_its_chance:
+        if damage.is_deaf(audit.comparison, self._run.state.progress.updates):
             # The run may just have been too short, so there is no evidence against the rate.
             return Failure(Cause.DEAF, stops=True)
         return None

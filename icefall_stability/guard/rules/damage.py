@@ -77,6 +77,11 @@ def limit(is_final: bool, norm_grows: bool) -> float:
     return SUSPECT_IF_GROWING if norm_grows else SUSPECT
 
 
+def is_deaf(comparison: Comparison, updates: int) -> bool:
+    """Whether the model ignores its audio, though it has had the time to learn from it."""
+    return comparison.ignores_input and updates >= MIN_UPDATES_FOR_INPUT_TEST
+
+
 def why_worse(comparison: Comparison, data_can_harm: bool) -> Finding:
     """For weights that are worse on the reference. A damaged model fits no data better."""
     if comparison.ratio == math.inf or not comparison.fits_latest_better():
