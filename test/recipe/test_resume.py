@@ -12,7 +12,7 @@ from icefall_stability.checkpoint.folder import newest_first
 from icefall_stability.recipe.train import train
 from icefall_stability.testing import Kill, NanInput, NanWeight
 
-from .helpers import COMMAND, ENV, QUICK, Interrupt, as_flags, load, log_of, same_weights
+from .helpers import COMMAND, ENV, QUICK, Interrupt, as_flags, log_of, same_weights
 
 RUN = {**QUICK, "num_epochs": 3, "save_every_n": 4, "log_interval": 1, "base_lr": 0.1}
 RUN.update(valid_interval=2, patience=1, return_to_best=True)
