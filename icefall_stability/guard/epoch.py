@@ -197,7 +197,8 @@ class Epochs:
                 # Whoever starts from that file goes through the later epochs, and owes nothing.
                 repaid = replace(make_up, epoch=epoch, owed=0, epochs_ahead=(), passes=0, drawn=0)
                 content = self._restorer.collect(replace(state, make_up=repaid, epoch_is_over=True))
-                exp_dir.save({**content, "cur_epoch": epoch}, run.exp_dir / f"epoch-{epoch}.pt")
+                content.update(cur_epoch=epoch, is_made_up=True)
+                exp_dir.save(content, run.exp_dir / f"epoch-{epoch}.pt")
         now_in = make_up.epochs_ahead[0][0] if make_up.epochs_ahead else None
         self._schedule.follow(run.params.epoch, now_in)
         run.publish_state()

@@ -38,10 +38,20 @@ class Saved:
         return self.path.parent.name == "snapshots"
 
     def distance(self) -> tuple[Any, ...]:
-        """How far the run had got. Of two files of one step, the script's own is further."""
+        """How far the run had got. Of two files of one step, the script's own is further.
+
+        An epoch's file that was made up during a later epoch lacks the loader's place in that one,
+        so it is the last resort.
+        """
         assert self.state is not None
-        rollbacks = len(self.state.ledger.rollbacks)
-        return self.state.launch.began, rollbacks, self.step, self.ends_epoch, not self.is_snapshot
+        return (
+            self.state.launch.began,
+            len(self.state.ledger.rollbacks),
+            not self.entries.get("is_made_up"),
+            self.step,
+            self.ends_epoch,
+            not self.is_snapshot,
+        )
 
 
 @dataclass

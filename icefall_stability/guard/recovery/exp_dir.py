@@ -52,9 +52,10 @@ def make_room(exp_dir: Path, folder: Path, step: int | None, epoch: int | None) 
     last_kept: dict[str, Any] = {}
     for path in _checkpoints(exp_dir):
         entries, numbered = read_metadata(path), NUMBERED.fullmatch(path.name)
-        saved_at = _place(entries)[1] or entries.get("batch_idx_train")
+        saved_at: Any = _place(entries)[1] or entries.get("batch_idx_train")
         if numbered and numbered[1] == "epoch" and epoch is not None:
-            is_beyond = int(numbered[2]) >= epoch
+            is_made_up_again = bool(entries.get("is_made_up") and step and saved_at > step)
+            is_beyond = int(numbered[2]) >= epoch or is_made_up_again
         elif numbered and numbered[1] == "checkpoint":
             is_beyond = step is not None and int(numbered[2]) > step
         else:
