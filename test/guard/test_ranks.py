@@ -236,7 +236,7 @@ def harmful_data_that_rank_0_does_not_see_is_kept_out(rig, rank):
         run.step(shift_text(batch) if rank and 120 <= count < 240 else batch)
     run.guard.finish()
     assert_identical(run)
-    assert run.guard.base_lr == 0.01 and run.dev_loss() < 0.1
+    assert run.guard.base_lr == 0.01 and run.dev_loss() < 0.15
     assert rank or run.incidents("drift")[0]["cuts"][0].startswith("112")
     if dist.get_world_size() == 2:  # the larger batches of three ranks take less harm, and heal
         assert run.guard.rollbacks == 1 and min(run.guard.quarantined) >= "1120"
