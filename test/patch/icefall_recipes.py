@@ -82,7 +82,7 @@ def make_corpora(an4: Path, folder: Path):
         (folder / corpus).mkdir()
         for part, members in parts.items():
             CutSet.from_cuts(members).to_file(folder / corpus / f"librispeech_cuts_{part}.jsonl.gz")
-        for part, members in {"S": train[:40], "DEV": dev[:3]}.items():  # for finetune.py
+        for part, members in {"S": train[:40], "DEV": dev[:10]}.items():  # for finetune.py
             CutSet.from_cuts(members).to_file(folder / corpus / f"cuts_{part}.jsonl.gz")
 
     write("clean")
