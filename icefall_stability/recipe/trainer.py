@@ -64,9 +64,6 @@ class Trainer:
         self.valid_dl = plain_loader(learnable_cuts(corpus, settings, "dev"), settings)
         if checkpoint is not None:
             self._load(checkpoint)
-        elif settings.finetune_ckpt:
-            pretrained = load_exported(Path(settings.finetune_ckpt))
-            self.model.load_state_dict(pretrained.model.state_dict())
         self.guard = build_guard(
             settings,
             self.model,
@@ -78,10 +75,12 @@ class Trainer:
             extra_state={"progress": self},
         )
         self.guard.resume(checkpoint)
-        self.guard.resume_unfinished()
-        if (
-            self.progress.epochs_done < params["start_epoch"] - 1
-        ):  # from the guard's file of an epoch
+        went_on = self.guard.resume_unfinished()
+        if settings.finetune_ckpt and checkpoint is None and not went_on:
+            pretrained = load_exported(Path(settings.finetune_ckpt))
+            self.model.load_state_dict(pretrained.model.state_dict())
+        # An epoch's file that the guard has written does not count that epoch yet.
+        if self.progress.epochs_done < params["start_epoch"] - 1:
             self.progress.end_epoch(params["start_epoch"] - 1)
         params["cur_epoch"] = params["start_epoch"]
         self.faults = faults

@@ -50,7 +50,7 @@ def test_recovery(train, doctor, tmp_path):
         report = doctor(source)
         assert report["status"] == "healthy"
         assert {"rollback", "quarantine"} <= set(kinds(report))
-        assert "base_lr from 0.01 to 0.00" in report["findings"][0]["message"]
+        assert report["findings"][0]["message"] == "The guard made 2 rollbacks."
         assert torch.load(report["last_good_checkpoint"], weights_only=False)["model"]
 
 
