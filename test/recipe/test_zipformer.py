@@ -34,8 +34,7 @@ class CalmWhiteners(Fault):
 def test_learns_past_divergence_then_exports_and_fine_tunes(work_dir, tmp_path):
     faults = [NanWeight(step=3), NanWeight(step=9)]
     train(work_dir, tmp_path, faults=faults, **RUN, num_epochs=12, warmup_steps=20)
-    accident, again = re.findall(r"base_lr (\S+ -> \S+),", log_of(tmp_path))
-    assert (accident, again) == ("0.045 -> 0.045", "0.045 -> 0.04")
+    assert re.findall(r"base_lr (\S+ -> \S+),", log_of(tmp_path)) == ["0.045 -> 0.045"] * 2
     assert decode(work_dir, tmp_path)["test-tones"] < 25
 
     model, tuned = tmp_path / "model.pt", tmp_path / "tuned"

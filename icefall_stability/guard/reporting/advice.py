@@ -107,6 +107,7 @@ def aborted(
         flags["--" + (params.lr_key or "base_lr").replace("_", "-")] = f"{next_lr:g}"
     why = _OBSTACLES[plan.obstacle].format(config=config, base_lr=ledger.base_lr)
     at_start = checkpoint and not start_flags
+    has_steps_left = cause not in (Cause.REJECTED, Cause.UNCHECKED)
     lines = [
         f"Training stopped at step {step}. {CAUSES[cause]}. {why}".strip(),
         *([f"First non-finite module: {module}"] if module else []),
@@ -114,7 +115,7 @@ def aborted(
         *advice,
         f"Last good checkpoint: {checkpoint or 'none'}"
         + (" (the weights that this run started from)" if at_start else ""),
-        *[f"To go on: {command_to_go_on(params, flags)}"] * (cause is not Cause.REJECTED),
+        *([f"To go on: {command_to_go_on(params, flags)}"] if has_steps_left else []),
         "When you ask for help, paste this:",
         *describe_run(params.values),
     ]
