@@ -272,6 +272,21 @@ def test_a_rollback_that_cannot_set_checkpoints_aside_gives_the_report(run, monk
         fail_again(run)
 
 
+def test_an_audit_that_cannot_read_the_best_snapshot_is_put_off(run, monkeypatch, caplog):
+    def stale(*args, **options):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    run.train(10)
+    with monkeypatch.context() as patch:
+        patch.setattr("icefall_stability.files.STORAGE_WAIT", 0.1)
+        patch.setattr(torch, "load", stale)
+        run.train(10)
+    assert caplog.text.count("an audit is put off") == 1
+    assert run.guard.state_dict()["best"] == 8
+    run.train(40)
+    assert run.guard.state_dict()["best"] == 50 and not run.guard.rollbacks
+
+
 def test_print_diagnostics_leaves_the_exp_dir_alone(exp):
     Job(exp)
     before, model = everything(exp), Net()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from ... import events
 from ...events import CAUSES, Cause, FailureKind
+from ...files import Unreadable
 from ..reporting.records import Diagnosis, FailureRecords
 from ..rules import damage, retention
 from ..rules.comparison import Comparison, Losses
@@ -134,9 +136,16 @@ class Monitor:
     def _audit(self) -> Failure | None:
         run, state = self._run, self._run.state
         alarms, updates = state.progress.alarms, state.progress.updates
-        audit = self.examine(is_final=False)
+        try:
+            audit = self.examine(is_final=False)
+        except Unreadable:  # training needs no snapshot, so it goes on
+            logging.warning(f"Stability guard: an audit is put off, as {run.folder} is unreadable.")
+            state.suspicion = state.suspicion or Suspicion(since=updates)
+            state.snapshot_is_due = False
+            return None
+        finally:
+            alarms.raised, state.last_audit = False, updates
         comparison, finding = audit.comparison, audit.finding
-        alarms.raised, state.last_audit = False, updates
         if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
