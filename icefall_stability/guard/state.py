@@ -133,7 +133,7 @@ class State:
         self.progress = then.progress
         self.progress.alarms.raised = False
         self.snapshots = tuple(s for s in self.snapshots if s.updates <= updates)
-        if self.best_snapshot is None:
+        if self.best > updates:  # an earlier best that is lost still judges, by its losses
             self.best, self.best_losses = updates, Losses()
         self.dev_losses = then.dev_losses
         self.reference.candidates = ()

@@ -302,7 +302,7 @@ def run_sequences(folder):
 
     warnings.simplefilter("ignore")
     statuses = set()
-    for seed in (*range(7), 115):
+    for seed in (*range(6), 115, 662):
         (folder / str(seed)).mkdir()
         statuses.update(run_sequence(seed, folder / str(seed)))
     assert statuses >= {0, 2, 143, -9}
