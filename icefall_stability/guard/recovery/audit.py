@@ -7,6 +7,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -16,9 +17,11 @@ from ..compute.forward import Forward
 from ..compute.scorer import Scorer
 from ..compute.tensors import first_non_finite, total_norm
 from ..data.batch import Sample
+from ..rules import damage
 from ..rules.alarms import JUMP_BATCHES
 from ..rules.comparison import Comparison, Losses
 from ..rules.evidence import Failure
+from ..rules.retention import Snapshot
 from ..run import Run
 from .reference import ROWS, Reference
 from .snapshots import Snapshots
@@ -85,32 +88,31 @@ class Auditor:
 
         Args:
           thorough: Also measure each rank's latest batches, and test all of the reference for
-            whether its audio matters.
+            whether its audio matters. Otherwise the best's recorded losses may do.
           training: Measure in training mode.
         """
-        run, state = self._run, self._run.state
-        samples = self._reference.samples() if run.ranks.rank == 0 else {}
-        latest = [s.at_most(ROWS) for s in list(self._latest)[-self._since_save :] if thorough]
-        tested = list(samples) if thorough else list(samples)[:JUMP_BATCHES]
-        swapped = {key: other for key in tested if (other := samples[key].with_other_audio())}
+        state, self.best_is_lost = self._run.state, False
+        with self._scorer.leaving_no_trace():
+            present = self._measure(thorough, training)
+        recorded = self._against(present, state.best_losses)
+        if not (thorough or training) and damage.is_unchanged(recorded):
+            return recorded
 
-        def measure() -> Losses:
-            losses = iter(
-                self._scorer.losses([*samples.values(), *swapped.values(), *latest], training)
-            )
-            own = dict(zip(samples, losses)), dict(zip(swapped, losses)), list(losses)
-            gathered = run.ranks.gather(own)
-            return Losses(
-                reference=gathered[0][0],
-                with_other_audio=gathered[0][1],
-                latest=[theirs[2] for theirs in gathered],
-            )
+        best = self._measure_snapshot(state.best_snapshot, thorough, training)
+        if best is None:
+            self.best_is_lost = True
+            return recorded
+        if not training:
+            state.best_losses = replace(best, latest=())
+        return self._against(present, best)
 
-        with self._trying_other_weights():
-            present = measure()
-            self.best_is_lost = not self._load_best()
-            best = state.best_losses if self.best_is_lost else measure()
-        return Comparison(present, best, highest_loss=state.progress.alarms.loss.highest_mean)
+    def compare_snapshot(self, snapshot: Snapshot) -> Comparison | None:
+        """The same for a snapshot's weights in place of the present ones. None if it is lost."""
+        state = self._run.state
+        own = self._measure_snapshot(snapshot)
+        return own and self._against(
+            own, self._measure_snapshot(state.best_snapshot) or state.best_losses
+        )
 
     def first_unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
         """The cuts of each rank's first batch, among its latest, that is unfamiliar to the best."""
@@ -125,26 +127,55 @@ class Auditor:
         """The ranks on which the best weights fail on a batch that has passed before, if any."""
         ranks, batch = self._run.ranks, self.last_good_batch
         with self._trying_other_weights():
-            fails = self._load_best() and batch is not None and not self._scorer.can_train_on(batch)
+            is_loaded = self._load(self._run.state.best_snapshot)
+            fails = is_loaded and batch is not None and not self._scorer.can_train_on(batch)
         return "; ".join(filter(None, ranks.gather(ranks.whereabouts() if fails else "")))
 
-    def _load_best(self) -> bool:
-        """Put the best snapshot's weights into the model. Returns False if it is lost."""
+    def _against(self, losses: Losses, best: Losses) -> Comparison:
+        highest_loss = self._run.state.progress.alarms.loss.highest_mean
+        return Comparison(losses, best, highest_loss=highest_loss)
+
+    def _measure(self, thorough: bool, training: bool) -> Losses:
+        """The losses of the weights that are in the model."""
+        ranks, scorer = self._run.ranks, self._scorer
+        if scorer.loss_fn is None:  # a resumed run has none before its first step
+            return Losses()
+        samples = self._reference.samples() if ranks.rank == 0 else {}
+        latest = [s.at_most(ROWS) for s in list(self._latest)[-self._since_save :] if thorough]
+        tested = list(samples) if thorough else list(samples)[:JUMP_BATCHES]
+        swapped = {key: other for key in tested if (other := samples[key].with_other_audio())}
+
+        losses = iter(scorer.losses([*samples.values(), *swapped.values(), *latest], training))
+        own = Losses(
+            reference=dict(zip(samples, losses)),
+            with_other_audio=dict(zip(swapped, losses)),
+            latest=[list(losses)],
+        )
+        gathered = ranks.gather(own)
+        return replace(gathered[0], latest=[theirs.latest[0] for theirs in gathered])
+
+    def _measure_snapshot(
+        self, snapshot: Snapshot | None, thorough: bool = False, training: bool = False
+    ) -> Losses | None:
+        with self._trying_other_weights():
+            return self._measure(thorough, training) if self._load(snapshot) else None
+
+    def _load(self, snapshot: Snapshot | None) -> bool:
+        """Put a snapshot's weights into the model. Returns False if it is lost."""
         run, model = self._run, self._forward.model
-        best = run.state.best_snapshot
 
         def load() -> bool:
-            assert best is not None
+            assert snapshot is not None
             try:
-                model.load_state_dict(self._snapshots.weights(best), strict=False)
+                model.load_state_dict(self._snapshots.weights(snapshot), strict=False)
             except Unreadable:
                 raise
             except Exception as error:  # a damaged file can raise anything
-                logging.warning(f"Passing over the snapshot of step {best.step}: {error!r}")
+                logging.warning(f"Passing over the snapshot of step {snapshot.step}: {error!r}")
                 return False
             return True
 
-        if best is None or not run.ranks.on_rank_zero(load):
+        if snapshot is None or not run.ranks.on_rank_zero(load):
             return False
         run.ranks.broadcast([*model.parameters(), *self._forward.buffers.all()])
         return True

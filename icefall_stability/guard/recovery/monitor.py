@@ -16,6 +16,7 @@ from ..rules.comparison import Comparison, Losses
 from ..rules.damage import Finding, Suspicion
 from ..rules.evidence import Failure
 from ..rules.overflow import Overflows
+from ..rules.retention import Snapshot
 from ..run import Run
 from .audit import Auditor
 from .reference import Reference
@@ -27,6 +28,8 @@ class Audit(NamedTuple):
     excess: float
     finding: Finding
     norm_grows: bool
+    is_excused: bool = False
+    """The weights are worse, but a higher learning rate or eval mode explains that."""
 
 
 class Monitor:
@@ -75,23 +78,29 @@ class Monitor:
         alarms, suspicion = state.progress.alarms, state.suspicion
         norm_grows = alarms.norm_has_grown()
         limit = damage.limit(is_final, norm_grows)
-        best_lr = state.best_snapshot.lr if state.best_snapshot else state.lr
 
         thorough = is_final or alarms.raised or suspicion is not None
         comparison = self._auditor.compare(thorough=thorough)
-        excess = damage.excess(comparison, state.lr, best_lr)
+        excess, looks_worse = self._excess(comparison, state.lr), comparison.ratio > limit
         ends_deaf = is_final and damage.is_deaf(comparison, state.progress.updates)
         if (excess > limit or ends_deaf) and not self._auditor.best_is_lost:
             # In its warm-up, icefall's reworked Conformer is another network in eval mode.
             in_training = self._auditor.compare(thorough=False, training=True)
-            if in_training.is_measured and damage.excess(in_training, state.lr, best_lr) <= limit:
-                comparison, excess = in_training, damage.excess(in_training, state.lr, best_lr)
+            if in_training.is_measured and self._excess(in_training, state.lr) <= limit:
+                comparison, excess = in_training, self._excess(in_training, state.lr)
         if excess <= limit:
-            return Audit(comparison, excess, Finding.SOUND, norm_grows)
+            return Audit(comparison, excess, Finding.SOUND, norm_grows, is_excused=looks_worse)
         if not thorough:
             comparison = self._auditor.compare(thorough=True)
         finding = damage.why_worse(comparison, run.config.reject_harmful_data)
         return Audit(comparison, excess, finding, norm_grows)
+
+    def audit_snapshot(self, snapshot: Snapshot) -> Snapshot | None:
+        """One that was saved with no audit, with its ratio. None if it is damaged or lost."""
+        comparison = self._auditor.compare_snapshot(snapshot)
+        if comparison is None or self._excess(comparison, snapshot.lr) > damage.SUSPECT:
+            return None
+        return replace(snapshot, ratio=comparison.ratio)
 
     def damage_found(self, audit: Audit, can_wait: bool) -> Failure | None:
         """Charge the damage to the budget. Returns the failure once that is spent."""
@@ -129,7 +138,14 @@ class Monitor:
             state.best, state.best_losses = state.progress.updates, replace(present, latest=())
         state.snapshot_is_due = False
         ratio = 1.0 if is_best else audit.comparison.ratio if audit else math.inf
-        self._snapshots.take(ratio, is_audited=audit is not None, is_final=is_final)
+        new = Snapshot(
+            updates=state.progress.updates,
+            step=state.progress.step,
+            lr=state.lr,
+            ratio=ratio,
+            is_excused=audit is not None and audit.is_excused,
+        )
+        self._snapshots.take(new, is_audited=audit is not None, is_final=is_final)
         if self._run.ranks.rank == 0:
             self._reference.remove_unused()
 
@@ -180,6 +196,13 @@ class Monitor:
         if state.snapshot_is_due and not run.params.averages_after(state.progress.step):
             self.take_snapshot(audit, is_best)
         return None
+
+    def _excess(self, comparison: Comparison, lr: float) -> float:
+        """A rate that has once been found too high excuses nothing."""
+        best, ledger = self._run.state.best_snapshot, self._run.state.ledger
+        if best is None or ledger.base_lr < ledger.asked_lr:
+            return comparison.ratio
+        return damage.excess(comparison, lr, best.lr)
 
     def _suspect(self, comparison: Comparison) -> Suspicion:
         """Begin a suspicion if there is none, and note the first cuts of any unfamiliar data."""

@@ -140,7 +140,8 @@ class Recovery:
         return True
 
     def _plan(self, failure: Failure) -> tuple[Plan, dict[str, Any] | None]:
-        """What to do, and the content of the snapshot for it. Lost snapshots are passed over."""
+        """What to do, and the content of the snapshot for it. One that was saved with no audit gets
+        one now. Lost and damaged ones are passed over, and the script's checkpoints stand in."""
         run, state = self._run, self._run.state
         candidates, has_stand_ins = list(state.snapshots), False
         while True:
@@ -153,11 +154,16 @@ class Recovery:
                 ledger=state.ledger,
                 config=run.config,
             )
-            content = self._snapshots.fetch(plan.target) if plan.target else None
-            if content is not None or (has_stand_ins and plan.target is None):
-                state.snapshots = tuple(s for s in candidates if not s.file or s == plan.target)
+            target, content = plan.target, None
+            if target and not target.needs_audit:
+                content = self._snapshots.fetch(target)
+            elif target and (audited := self._monitor.audit_snapshot(target)):
+                candidates[candidates.index(target)] = audited
+                continue
+            if content is not None or (has_stand_ins and target is None):
+                state.snapshots = tuple(s for s in candidates if not s.file or s == target)
                 return plan, content
-            candidates = [s for s in candidates if s != plan.target]
+            candidates = [s for s in candidates if s != target]
             if not has_stand_ins:
                 has_stand_ins = True
                 known = {s.updates: s for s in run.ranks.on_rank_zero(self._snapshots.stand_ins)}
@@ -171,10 +177,8 @@ class Recovery:
         explanation = self._records.keep(_diagnosis(events.RolledBack.kind, failure, plan))
         try:
             set_aside, epochs = self._set_aside_since(content)
-        except (
-            OSError,
-            Unreadable,
-        ):  # a restart could take the abandoned checkpoints for good ones
+        except (OSError, Unreadable):
+            # A restart could take the abandoned checkpoints for good ones.
             raise self._stop(
                 failure, plan._replace(obstacle=Obstacle.CANNOT_WRITE), content
             ) from None

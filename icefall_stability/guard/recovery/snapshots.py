@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -68,15 +69,13 @@ class Snapshots:
             return run.exp_dir / snapshot.file
         return self._folder / f"{run.short_id}-{snapshot.updates}.pt"
 
-    def take(self, ratio: float, is_audited: bool, is_final: bool) -> None:
+    def take(self, new: Snapshot, is_audited: bool, is_final: bool) -> None:
         """Save the present point, and thin out the older snapshots. All ranks must call.
 
         Args:
-          ratio: What its audit has found.
           is_final: It replaces all others, and is on the disk when this returns, if it can be.
         """
         run, state, before = self._run, self._run.state, self._run.state.snapshots
-        new = Snapshot(state.progress.updates, state.progress.step, state.lr, ratio)
         older = [s for s in before if s.updates < new.updates and not is_final]
         state.snapshots = retention.thinned([*older, new], state.best, run.config.max_snapshots)
         state.snapshots, error = run.ranks.on_rank_zero(
@@ -223,7 +222,8 @@ class Snapshots:
         return weights
 
     def stand_ins(self) -> list[Snapshot]:
-        """This run's checkpoints, which serve where snapshots are lost."""
+        """This run's checkpoints, which serve where snapshots are lost. Those that led up to the
+        best snapshot need no audit."""
         state, found = self._run.state, {}
         for _, path in newest_first(self._run.exp_dir):
             stored = read_metadata(path).get("stability", {})
@@ -232,7 +232,8 @@ class Snapshots:
                 step, updates = then.progress.step, then.progress.updates
                 is_ours = then.ledger.run == state.ledger.run and step <= state.progress.step
                 if is_ours and not then.is_damaged:
-                    found[updates] = Snapshot(updates, step, then.lr, file=path.name)
+                    ratio = 1.0 if updates <= state.best else math.inf
+                    found[updates] = Snapshot(updates, step, then.lr, ratio, file=path.name)
         return [found[updates] for updates in sorted(found)]
 
     def _write_behind(

@@ -57,9 +57,8 @@ class Listeners:
 
 
 def _log(event: Event) -> None:
-    if isinstance(
-        event, (RateKept, ExpDirUsed, AlreadyFinished)
-    ):  # no incident, yet not what the user asked for
+    # These are no incidents, yet they are not what the user asked for.
+    if isinstance(event, (RateKept, ExpDirUsed, AlreadyFinished)):
         logging.warning(f"Stability guard: {event}")
     else:
         logging.log(event.level, f"Stability guard: {event.kind} at step {event.step}: {event}")

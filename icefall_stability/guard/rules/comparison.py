@@ -47,6 +47,7 @@ class Comparison:
         # A batch on which the best weights fail says nothing.
         keys = [k for k in present.reference if math.isfinite(best.reference.get(k, math.inf))]
         self.is_measured = bool(keys)
+        self.covers_most_batches = 2 * len(keys) > len(present.reference)
         self._own = _median(present.reference[key] for key in keys)
         self._usual = _median(best.reference[key] for key in keys)
         # What there was to learn. One wild batch can have spoilt the run's highest loss.
@@ -96,10 +97,9 @@ class Comparison:
         return _median((self._ratio(ours, theirs) for ours, theirs in pairs), default=1.0) < 1
 
     def screening_limit(self) -> float:
-        """The loss that is halfway, as a ratio, from the usual data to the unfamiliar."""
+        """The loss that is halfway from the usual data to the unfamiliar."""
         level = _median(loss for n in self.unfamiliar_ranks() for loss in self.best.latest[n])
-        rise = math.sqrt(self._ratio(level, self._usual)) - 1
-        return self._usual + rise * (abs(self._usual) + self._negligible)
+        return (self._usual + level) / 2
 
     def _gain_from_input(self, losses: Losses) -> float | None:
         """The loss with other audio, divided by that with the right audio."""

@@ -70,6 +70,13 @@ def excess(comparison: Comparison, lr: float, best_lr: float) -> float:
     return comparison.ratio / min(rise, MAX_ALLOWANCE)
 
 
+def is_unchanged(recorded: Comparison) -> bool:
+    """Whether the present losses are so near to the best's recorded ones that no finding can come
+    of measuring those again. A fall counts too, since the loss's own weights may have fallen."""
+    is_near = 1 / SUSPECT_IF_GROWING < recorded.ratio < SUSPECT_IF_GROWING
+    return is_near and recorded.covers_most_batches
+
+
 def limit(is_final: bool, norm_grows: bool) -> float:
     """The excess from which the weights count as worse."""
     if is_final:

@@ -67,6 +67,10 @@ def plan_rollback(
     if rate_is_cause:
         base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
 
+    if (
+        rate_is_cause
+    ):  # the trouble may have begun in a snapshot that was given the benefit of doubt
+        snapshots = [s for s in snapshots if not s.is_excused] or snapshots
     if failure.cause is Cause.HARMFUL_DATA:
         snapshots = [s for s in snapshots if s.updates < began_at] or snapshots
     target = last_good = _last_good(snapshots, failure)
@@ -107,8 +111,9 @@ def lowered(ledger: Ledger, config: GuardConfig, twice: bool) -> float:
 
 
 def _last_good(snapshots: Sequence[Snapshot], failure: Failure) -> Snapshot | None:
-    """The newest snapshot whose loss was nearer to the best's than to the failed weights'."""
+    """The newest snapshot whose loss was nearer to the best's than to the failed weights', or that
+    is yet to be audited."""
     if failure.from_the_start:
         snapshots = snapshots[:1]
-    good = [s for s in snapshots if s.ratio <= math.sqrt(failure.ratio)]
+    good = [s for s in snapshots if s.needs_audit or s.ratio <= math.sqrt(failure.ratio)]
     return good[-1] if good else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,9 +20,15 @@ class Snapshot:
     step: int
     lr: float
     ratio: float = 1.0
-    """Its loss on the reference divided by the best snapshot's, when it was taken."""
+    """Its loss on the reference divided by the best snapshot's. Infinite if it is not audited."""
+    is_excused: bool = False
+    """It has passed its audit only for its higher learning rate, or only in training mode."""
     file: str = ""
     """The name of a checkpoint of the script's that stands in for a lost snapshot."""
+
+    @property
+    def needs_audit(self) -> bool:
+        return self.ratio == math.inf
 
 
 def is_due(updates: int, first_gap: int, calm_since: int = 0) -> bool:
