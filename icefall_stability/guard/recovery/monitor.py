@@ -29,7 +29,7 @@ class Audit(NamedTuple):
     finding: Finding
     norm_grows: bool
     is_excused: bool = False
-    """The weights are worse, but a higher learning rate or eval mode explains that."""
+    """The weights are worse, but a warm-up, eval mode or an early plateau may explain that."""
 
 
 class Monitor:
@@ -81,13 +81,15 @@ class Monitor:
 
         thorough = is_final or alarms.raised or suspicion is not None
         comparison = self._auditor.compare(thorough=thorough)
-        excess, looks_worse = self._excess(comparison, state.lr), comparison.ratio > limit
+        excess = self._excess(comparison, state.lr, is_final)
+        looks_worse = comparison.ratio > limit or comparison.has_gone_deaf
         ends_deaf = is_final and damage.is_deaf(comparison, state.progress.updates)
         if (excess > limit or ends_deaf) and not self._auditor.best_is_lost:
             # In its warm-up, icefall's reworked Conformer is another network in eval mode.
             in_training = self._auditor.compare(thorough=False, training=True)
-            if in_training.is_measured and self._excess(in_training, state.lr) <= limit:
-                comparison, excess = in_training, self._excess(in_training, state.lr)
+            excess_in_training = self._excess(in_training, state.lr, is_final)
+            if in_training.is_measured and excess_in_training <= limit:
+                comparison, excess = in_training, excess_in_training
         if excess <= limit:
             return Audit(comparison, excess, Finding.SOUND, norm_grows, is_excused=looks_worse)
         if not thorough:
@@ -108,6 +110,8 @@ class Monitor:
         is_first, suspicion = not state.is_damaged, self._suspect(comparison)
         if audit.finding is Finding.DAMAGE_BY_DATA and suspicion.screening_limit is None:
             suspicion.screening_limit = comparison.screening_limit()
+        elif audit.finding is Finding.DAMAGE and comparison.unfamiliar_ranks():
+            suspicion.screening_limit = None  # the model has not been fitting that data after all
         state.was_suspect = True
         before = suspicion.spent
         suspicion.spent += damage.cost(audit.excess, audit.norm_grows)
@@ -165,10 +169,9 @@ class Monitor:
         if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
-        is_deaf = damage.is_deaf(comparison, updates)
-        if is_deaf and state.was_suspect and not comparison.best_has_learnt:
-            # A run that has been unsteady, and has nothing to show, loses nothing by a new start.
-            return Failure(Cause.DEAF, from_the_start=True)
+        if damage.is_deaf(comparison, updates) and state.was_suspect:
+            # A run that has been unsteady, and has nothing to show, loses nothing by going back.
+            return Failure(Cause.DEAF, from_the_start=not comparison.best_has_learnt)
         if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
             return self.damage_found(audit, can_wait=True)
 
@@ -197,12 +200,12 @@ class Monitor:
             self.take_snapshot(audit, is_best)
         return None
 
-    def _excess(self, comparison: Comparison, lr: float) -> float:
-        """A rate that has once been found too high excuses nothing."""
-        best, ledger = self._run.state.best_snapshot, self._run.state.ledger
-        if best is None or ledger.base_lr < ledger.asked_lr:
+    def _excess(self, comparison: Comparison, lr: float, is_final: bool = False) -> float:
+        """A warm-up ends at ``base_lr``, and excuses no final weights."""
+        state = self._run.state
+        if is_final or state.best_snapshot is None:
             return comparison.ratio
-        return damage.excess(comparison, lr, best.lr)
+        return damage.excess(comparison, min(lr, state.ledger.base_lr), state.best_snapshot.lr)
 
     def _suspect(self, comparison: Comparison) -> Suspicion:
         """Begin a suspicion if there is none, and note the first cuts of any unfamiliar data."""

@@ -77,6 +77,11 @@ class Comparison:
         return gain is None or gain > 1 + USES_INPUT
 
     @property
+    def has_gone_deaf(self) -> bool:
+        """Whether the present weights ignore the audio that the best ones use."""
+        return self.ignores_input and self.best_has_learnt
+
+    @property
     def is_mild(self) -> bool:
         """Whether little has been forgotten, beside all that there was to learn."""
         return self._own - self._usual < HARM * self._scale and not self.ignores_input

@@ -67,9 +67,8 @@ def plan_rollback(
     if rate_is_cause:
         base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
 
-    if (
-        rate_is_cause
-    ):  # the trouble may have begun in a snapshot that was given the benefit of doubt
+    if rate_is_cause or failure.cause is Cause.DEAF:
+        # The trouble may have begun in a snapshot that was given the benefit of the doubt.
         snapshots = [s for s in snapshots if not s.is_excused] or snapshots
     if failure.cause is Cause.HARMFUL_DATA:
         snapshots = [s for s in snapshots if s.updates < began_at] or snapshots

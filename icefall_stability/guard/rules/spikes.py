@@ -10,8 +10,8 @@ WINDOW = 256
 """Recent norms that are kept: several batches of each of icefall's 30 buckets."""
 HIGH_RANK = 3
 """The third highest of those is the high quantile. So what has come three times is data."""
-HIGH_MULTIPLE = 4.0
-"""A spike is at least so many times that quantile."""
+HIGH_MULTIPLE = 10.0
+"""A spike is at least so many times that quantile. A first batch of harder data stays under it."""
 CLIPPED_MARGIN = 10.0
 """Factor on ``spike_ratio`` under a clipper, which makes lesser spikes harmless."""
 
@@ -43,9 +43,10 @@ def find_spike(
         return None
     ordered = sorted(recent)
     usual = ordered[len(ordered) // 2]
-    cap = max(ratio * ratio * usual, HIGH_MULTIPLE * highest_mean)
+    huge = max(ratio * ratio * usual, HIGH_MULTIPLE * highest_mean)
     if len(ordered) <= HIGH_RANK:  # too little is known for anything but a huge one
-        limit = cap
+        limit = huge
     else:
         limit = max(ratio * usual, HIGH_MULTIPLE * ordered[-HIGH_RANK])
-    return Spike(limit, usual, remembered=min(norm, cap)) if 0 < limit < norm else None
+    remembered = min(norm, huge / HIGH_MULTIPLE)
+    return Spike(limit, usual, remembered) if 0 < limit < norm else None
