@@ -77,7 +77,7 @@ class State:
     """Its losses when it was taken, which serve if its file is lost."""
     snapshot_is_due: bool = False
     calm_since: int = 0
-    """The count of updates at which the host last spoilt a weight."""
+    """The count of updates at the last failure."""
     reference: ReferenceKeys = field(default_factory=ReferenceKeys)
     last_audit: int = 0
     suspicion: Suspicion | None = None

@@ -190,8 +190,7 @@ class Recovery:
         state.make_up.lose(step - state.progress.step, epochs if run.config.make_up else ())
         state.warm_up = rate.WARM_UP if plan.rate_is_cause else 0
         state.was_suspect = state.was_suspect and not plan.rate_is_cause
-        if failure.cause is Cause.WEIGHTS:
-            state.calm_since = plan.record.failed_at
+        state.calm_since = plan.record.failed_at
         if failure.cause is Cause.HARMFUL_DATA and suspicion:
             state.screening.limit = suspicion.screening_limit
             state.screening.extend(state.progress.updates)

@@ -32,7 +32,7 @@ class Snapshot:
 
 
 def is_due(updates: int, first_gap: int, calm_since: int = 0) -> bool:
-    """The gap grows with the updates since the start, or since the host last spoilt a weight.
+    """The gap grows with the updates since the start, or since the last failure.
 
     >>> [n for n in range(1, 160) if is_due(n, 50)]
     [8, 16, 32, 50, 100, 150]
