@@ -55,11 +55,15 @@ COUNTS = {
     "bad noise": 2,
     "dead layer": 2,
     "SIGTERM": 3,
+    "shifted transcripts": 2,
 }
 ON_A_CUT = (testing.NanInput, testing.InfLoss, testing.LossError)
 NOISES = 20
 DEVICE_OUTAGE_STEPS = 10
 STORAGE_OUTAGE_SECONDS = 3
+SHIFTED_STEPS = 40
+OTHER_FLAGS = {"max_duration": 8.5, "save_every_n": 15}
+"""Those of every second start."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,16 @@ class BrokenDevice(testing.Fault):
             return loss * math.nan, info
 
         return batch, faulty
+
+
+@dataclass(frozen=True)
+class ShiftedTranscripts(testing.Fault):
+    """As when a file of transcripts is off by one line."""
+
+    def apply(self, batch, loss_fn):
+        texts = batch["supervisions"]["text"]
+        about = {**batch["supervisions"], "text": texts[1:] + texts[:1]}
+        return {**batch, "supervisions": about}, loss_fn
 
 
 @dataclass(frozen=True)
@@ -102,7 +116,7 @@ def simulate_storage(exp_dir):
 
 @dataclass(frozen=True)
 class Noted(testing.Fault):
-    """Writes down each fault that strikes, and the cut or the noise that it spoils."""
+    """Writes down each fault that strikes, and the cuts or the noise that it spoils."""
 
     kind: str = ""
     fault: testing.Fault = testing.Fault()
@@ -110,11 +124,15 @@ class Noted(testing.Fault):
 
     def apply(self, batch, loss_fn):
         cuts = batch["supervisions"]["cut"]
-        victim = cuts[0].id if cuts and self.kind == "bad cut" else None
-        if self.kind == "bad noise":
-            victim = self.fault.path.name.partition("-")[2]
+        victims = []
+        if self.kind == "bad cut":
+            victims = [cut.id for cut in cuts[:1]]
+        elif self.kind == "bad noise":
+            victims = [self.fault.path.name.partition("-")[2]]
+        elif self.kind == "shifted transcripts":
+            victims = [cut.id for cut in cuts]
         with open(self.notes, "a") as file:
-            print(json.dumps([self.step, self.kind, victim]), file=file)
+            print(json.dumps([self.step, self.kind, victims]), file=file)
         return self.fault.apply(batch, loss_fn)
 
 
@@ -151,12 +169,14 @@ def plan(steps, exp_dir, seed):
             "bad noise": Mark(path=exp_dir / f"{('nan', 'gone')[number % 2]}-noise-{number}"),
             "dead layer": testing.DeadLayer(),
             "SIGTERM": testing.Kill(marker=marker, signal=signal.SIGTERM),
+            "shifted transcripts": ShiftedTranscripts(),
         }[kind]
         if kind == "device outage":
             faults += [BrokenDevice(step + n, rank) for n in range(1, DEVICE_OUTAGE_STEPS)]
-        # A model that collapses does so on all ranks.
-        rank = None if kind == "dead layer" else rank
-        faults.append(Noted(step, rank, kind, fault, exp_dir / "struck"))
+        # A model that collapses does so on all ranks, and all of them read a spoilt corpus.
+        rank = None if kind in ("dead layer", "shifted transcripts") else rank
+        lasts = SHIFTED_STEPS if kind == "shifted transcripts" else 1
+        faults += [Noted(step + n, rank, kind, fault, exp_dir / "struck") for n in range(lasts)]
     return faults
 
 
@@ -168,7 +188,9 @@ def worker(args):
         simulate_storage(exp_dir)
     else:
         seed = int(args.arm.removeprefix("clean-"))
-    settings = {**SETTINGS, "num_epochs": args.epochs, "seed": seed}
+    settings = {**SETTINGS, "num_epochs": args.epochs, "seed": seed, "guard_continue": True}
+    if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) % 2:
+        settings.update(OTHER_FLAGS)
     train(args.work_dir, exp_dir, faults=faults, console=False, **settings)
 
 
@@ -223,13 +245,15 @@ def report_steps(exp_dir):
 
 
 def report_blame(exp_dir):
-    struck = set(map(tuple, json_lines(exp_dir / "struck")))
-    print(f"  {len(struck)} faults struck: {dict(Counter(kind for _, kind, _ in struck))}")
+    struck = json_lines(exp_dir / "struck")
+    kinds = Counter(kind for _, kind in {(step, kind) for step, kind, _ in struck})
+    print(f"  steps at which a fault struck: {dict(kinds)}")
     incidents = json_lines(exp_dir / "stability" / "incidents.jsonl")
     blamed = {cut for i in incidents if i["kind"] == "quarantine" for cut in i["cuts"]}
-    victims = {victim for _, _, victim in struck if victim}
+    victims = {cut for _, _, cuts in struck for cut in cuts}
+    shifted = {cut for _, kind, cuts in struck if kind == "shifted transcripts" for cut in cuts}
     print(f"  {len(blamed)} cuts and noises blamed; innocent: {sorted(blamed - victims)}")
-    print(f"  spoilt and never blamed: {sorted(victims - blamed)}")
+    print(f"  spoilt and never blamed: {sorted(victims - shifted - blamed)}")
     print(f"  in quarantine at the end: {sorted(read_quarantine(exp_dir))}")
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import signal
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -32,12 +31,12 @@ from .data.batch import CutBatch, SelectRows, describe, empty_batch
 from .data.loader import Loaders
 from .epoch import Epochs
 from .feed import Feed
+from .leave import Leaving
 from .outcome import Step
 from .params import IcefallParams
 from .process.job import Job
-from .process.signals import Interrupted, exit_code
+from .process.signals import Interrupted
 from .recovery.audit import Auditor
-from .recovery.leave import save_to_leave
 from .recovery.monitor import Monitor
 from .recovery.reference import Reference
 from .recovery.restore import Restorer
@@ -161,7 +160,7 @@ class Guard:
 
         # Watching the model, and recovering from its failures.
         records = FailureRecords(ranks, forward, run.folder)
-        restorer = self._restorer = Restorer(
+        restorer = Restorer(
             run=run,
             model=bare,
             model_avg=model_avg,
@@ -171,7 +170,7 @@ class Guard:
         )
         snapshots = self._snapshots = Snapshots(run, restorer, self._feed)
         reference = Reference(run, select_rows)
-        auditor = self._auditor = Auditor(
+        auditor = Auditor(
             run=run, forward=forward, scorer=scorer, reference=reference, snapshots=snapshots
         )
         monitor = Monitor(
@@ -182,7 +181,7 @@ class Guard:
             records=records,
             on_cpu=device.type == "cpu",
         )
-        recovery = self._recovery = Recovery(
+        recovery = Recovery(
             run=run,
             schedule=schedule,
             restorer=restorer,
@@ -200,7 +199,7 @@ class Guard:
             snapshots=snapshots,
         )
 
-        # The start, a step and an epoch.
+        # The start, a step, an epoch, and the exit after a signal.
         self._start = Start(
             run=run,
             optimizer=self._optimizer,
@@ -235,6 +234,15 @@ class Guard:
             auditor=auditor,
             verdict=self._verdict,
             recovery=recovery,
+        )
+        self._leaving = Leaving(
+            run=run,
+            job=job,
+            start=self._start,
+            feed=self._feed,
+            agreement=agreement,
+            step=self._step,
+            restorer=restorer,
         )
 
         ranks.broadcast([*bare.parameters(), *forward.buffers.all()])
@@ -298,9 +306,9 @@ class Guard:
                     yield from self._epochs.batches(loader)
                 except Interrupted:
                     self._start.begin()  # as the other ranks do before their step
-                    self._leave(between_steps=True)
+                    self._leaving.save_and_exit(between_steps=True)
                 except RankLeaves:
-                    self._leave(between_steps=False)
+                    self._leaving.save_and_exit(between_steps=False)
         finally:
             self._feed.is_open = False
 
@@ -341,7 +349,7 @@ class Guard:
         try:
             self._start.begin(in_step=True)
             if job.signal and not self._feed.is_open:
-                self._leave(between_steps=True)
+                self._leaving.save_and_exit(between_steps=True)
             if self._epochs.only_wants_loss_fn:
                 return self._step.take_loss_fn(rows, loss_fn)
             number = run.params.next_step(run.state.progress.step, holds=update is False)
@@ -354,7 +362,7 @@ class Guard:
             return self._step.run(number, rows, loss_fn, update)
         except RankLeaves:
             self._forward.undo()
-            self._leave(between_steps=False)
+            self._leaving.save_and_exit(between_steps=False)
         except Exception as error:
             if not self._forward.device_is_dead():
                 self._report_error(error)
@@ -536,7 +544,8 @@ class Guard:
           Whether there was such a run.
 
         Raises:
-          InputError: The exp dir holds another command's run, and this one names no start.
+          InputError: The exp dir holds another command's run, and this one names no start. Or the
+            run was cut off within an epoch whose batches did not come from :meth:`batches`.
 
         >>> import tempfile
         >>> from icefall_stability import save_checkpoint
@@ -571,37 +580,6 @@ class Guard:
             run.state.signature = self._optimizer.signature()
         elif run.ranks.rank == 0:
             self._agreement.snapshot_gone = self._snapshots.newest_is_gone()
-
-    def _leave(self, between_steps: bool) -> NoReturn:
-        """Save and exit after a signal.
-
-        A rank that got the signal comes here in place of its next step, and fetches the others
-        from theirs. So only that rank knows the sampler's place.
-        """
-        run, mine = self._run, None
-        if between_steps:
-            mine = (self._job.signal, self._feed.position() if self._feed.is_open else None)
-            with contextlib.suppress(RankLeaves):
-                self._agreement.end_of_data(leaves=True)
-        signalled = [(rank, *got) for rank, got in enumerate(run.ranks.gather(mine)) if got]
-        rank, number, position = signalled[0]
-        assert number is not None
-        self._job.about_to_save(number)
-        self._step.flush()
-        if failure := self._auditor.check_weights():
-            self._recovery.recover(failure)
-        try:
-            step, name = run.state.progress.step, signal.Signals(number).name
-            run.publish_state()
-            run.emit(events.Signalled(step, signal=name, rank=rank))
-            self._start.named_files.put_back()
-            has_trained = step != self._start.began_at
-            save_to_leave(run, self._restorer, name, position, has_trained)
-            self._job.saved_after_signal()
-            run.ranks.gather(None)  # a launcher ends rank 0 as soon as another has left
-        finally:
-            self._job.answered_signal()
-        raise SystemExit(exit_code(number))  # which no ``except Exception`` takes for a crash
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:

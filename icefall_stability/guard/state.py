@@ -127,6 +127,11 @@ class State:
         """Whether the last audit has found the weights worse than the best."""
         return self.suspicion is not None and self.suspicion.spent > 0
 
+    def knows_place(self, epoch: int | None) -> bool:
+        """Whether a restart can go on within the script's epoch, since ``Guard.batches`` has
+        counted its batches. A script with no epochs has no place to lose."""
+        return epoch is None or self.make_up.epoch is not None
+
     def rewind_to(self, then: State) -> None:
         """Forget what belongs to the steps since a snapshot, whose own state that is."""
         updates = then.progress.updates

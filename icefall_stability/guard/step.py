@@ -102,6 +102,12 @@ class TrainingStep:
         """Apply what is held, and return whether the weights changed."""
         return bool(self._optimizer.held) and not self._update()
 
+    def prepare_to_save(self) -> None:
+        """Leave no gradient held, and no weight that is not finite."""
+        self.flush()
+        if failure := self._auditor.check_weights():
+            self._recovery.recover(failure)
+
     def _gradient(
         self, number: int, batch: CutBatch, loss_fn: LossFn, completes_update: bool
     ) -> tuple[Pass, Gradient]:

@@ -44,6 +44,19 @@ def test_a_validation_that_a_signal_cut_short_is_no_bad_cut(doctor, tmp_path, ki
     assert [kind for kind in kinds(doctor(tmp_path)) if kind != "incidents"] == expected
 
 
+def test_the_rate_that_the_guard_has_settled_on_is_advised(doctor, tmp_path):
+    (tmp_path / "log-train").write_text(make_log(steps=900))
+    (tmp_path / "stability").mkdir()
+    every = {"version": 1, "kind": "rate_cut", "time": "2100-01-01 00:00:00"}
+    cuts = [
+        {**every, "step": step, "base_lr_before": lr, "base_lr": lr / 4}
+        for step, lr in ((200, 0.04), (400, 0.01))
+    ]
+    (tmp_path / "stability" / "incidents.jsonl").write_text("\n".join(map(json.dumps, cuts)))
+    (finding,) = (f for f in doctor(tmp_path)["findings"] if f["kind"] == "rate_cut")
+    assert "from 0.04 to 0.0025" in finding["message"] and "0.0025" in finding["advice"]
+
+
 def test_a_preemption_excuses_nothing_else(doctor):
     full = "OSError: [Errno 28] No space left on device\n"
     assert kinds(doctor(told("preempted", 899) + full))[0] == "disk_full"

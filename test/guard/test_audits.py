@@ -173,6 +173,57 @@ def test_fine_tuning_is_left_alone(rig, scheduler):
     assert not run.incidents() and run.status()["state"] == "finished"
 
 
+def noisy(model, batch):
+    """A task whose loss does not fall to zero."""
+    seed = int(batch["supervisions"]["cut"][0].id.split("-")[0])
+    noise = torch.randn(batch["inputs"].shape, generator=torch.Generator().manual_seed(seed))
+    return ctc(model, {**batch, "inputs": batch["inputs"] + 0.25 * noise})
+
+
+class SpoiltAdam(torch.optim.Adam):
+    """Its state can hold a fault that does not depend on the rate, as ScaledAdam's can."""
+
+    def step(self):
+        super().step()
+        last = self.param_groups[-1]["params"][-2]
+        if self.state[last].get("is_spoilt"):
+            last.data *= 0.5
+
+
+def test_a_snapshot_that_fails_at_any_rate_is_given_up(rig):
+    def spoil(run):
+        run.optimizer.state[run.model.out.weight]["is_spoilt"] = True
+
+    run = rig(optimizer=SpoiltAdam)
+    step = run.optimizer.step
+    run.optimizer.step = lambda: (step(), run.count == 150 and spoil(run))
+    run.train_epochs(4, 50)
+    assert [i["to_step"] for i in run.incidents("rollback")] == [150, 150, 150, 100]
+    assert run.dev_loss() < 0.05
+
+
+def test_a_steady_model_is_scored_without_loading_the_best_snapshot(rig, monkeypatch):
+    run = rig(net=partial(Net, norm=False))
+    run.train(100, noisy)
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.0
+    run.train(100, noisy)
+    loads, load = [], run.model.load_state_dict
+    monkeypatch.setattr(run.model, "load_state_dict", lambda *a, **k: loads.append(load(*a, **k)))
+    run.train(50, noisy)
+    assert not loads and run.guard.state_dict()["snapshots"][-1]["step"] == 250
+
+
+def test_a_loss_whose_weight_falls_hides_no_damage(rig):
+    def loss_fn(model, batch):
+        return ctc(model, batch)[0] * (1e-4 if run.count > 120 else 1)
+
+    run = rig(net=partial(Net, norm=False), optimizer=partial(torch.optim.SGD, momentum=0.5))
+    damage = at(121, lambda run: run.model.out.weight.data.mul_(0.1))
+    run.train_epochs(4, 50, before=damage, loss_fn=loss_fn)
+    assert [i["to_step"] for i in run.incidents("rollback")] == [100] and run.dev_loss() < 0.1
+
+
 def test_finish_refuses_unsound_weights_and_leaves_the_last_good_ones(run):
     run.train(105)
     kill_layer(run)

@@ -146,6 +146,23 @@ def test_a_finished_run_keeps_one_snapshot_and_never_goes_behind_it(rig):
     assert (first.exp_dir / "epoch-2.pt").read_bytes() == final and second.dev_loss() < 0.2
 
 
+@pytest.mark.parametrize("last_fault", [[], [NanWeight()]])
+def test_a_checkpoint_that_stands_in_for_a_snapshot_is_audited_first(run, last_fault):
+    def save():
+        torch.save(run.checkpoint(), run.exp_dir / f"checkpoint-{run.count}.pt")
+
+    run.train(110)
+    save()
+    run.model.out.weight.data.neg_()
+    run.step()
+    save()
+    for path in run.exp_dir.glob("stability/snapshots/*.pt"):
+        path.unlink()
+    while not run.step(faults=last_fault).rolled_back:
+        assert run.count < 200
+    assert run.params["batch_idx_train"] == 110 and run.dev_loss() < 0.05
+
+
 def test_a_stale_file_handle_costs_no_snapshot(rig, monkeypatch):
     run = rig(snapshot_every=5)
     run.train(12)

@@ -71,7 +71,7 @@ class Job:
             params["cur_epoch"] = epoch
             if sampler:
                 sampler.set_epoch(params["cur_epoch"])
-            for item in self.guard.batches(loader):
+            for item in self._batches(loader):
                 params["batch_idx_train"] += 1
                 self.seen.append(item)
                 self.guard.step(make_batch(params["batch_idx_train"]), ctc)
@@ -81,6 +81,9 @@ class Job:
                     raise Killed
             self._save(f"epoch-{params['cur_epoch']}", sampler)
         self.guard.finish()
+
+    def _batches(self, loader):
+        return self.guard.batches(loader)
 
     def _save(self, name, sampler, **options):
         path = self.exp_dir / f"{name}.pt"
@@ -220,6 +223,22 @@ def test_what_cannot_be_read_is_waited_for_and_then_refused(exp, monkeypatch):
     assert Job(exp).began_at == 16
 
 
+def test_an_epoch_is_begun_again_only_on_request(exp, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+
+    class OwnLoop(Job):
+        def _batches(self, loader):
+            return loader
+
+    OwnLoop(exp, killed_at=17)
+    before = epochs(exp)
+    with pytest.raises(InputError, match=r"(?s)checkpoint-16.* epoch 2.*--guard-continue 1"):
+        OwnLoop(exp)
+    assert epochs(exp) == before
+    job = OwnLoop(exp, guard_continue=True)
+    assert (job.began_at, len(job.seen)) == (16, 20)
+
+
 def test_a_newer_version_is_refused(exp):
     Job(exp, killed_at=5)
     checkpoint = torch.load(exp / "checkpoint-4.pt", weights_only=False)
@@ -302,7 +321,7 @@ def run_sequences(folder):
 
     warnings.simplefilter("ignore")
     statuses = set()
-    for seed in (*range(6), 115, 662):
+    for seed in (*range(6), 115, 588, 662):
         (folder / str(seed)).mkdir()
         statuses.update(run_sequence(seed, folder / str(seed)))
     assert statuses >= {0, 2, 143, -9}

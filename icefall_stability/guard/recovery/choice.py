@@ -57,6 +57,8 @@ def choose(
         if files and _is_finished(files[0], params):
             choice.is_finished, choice.paths = True, [saved.path for saved in files]
         elif files:
+            if not (config.continue_run or files[0].step == named_step):
+                _check_place_is_known(files[0], params)
             choice.paths = _with_optimizer(files, exp_dir)
         elif named_step is None and any(not saved.entries for saved in earlier.checkpoints):
             raise _refusal(exp_dir, "checkpoints that are all damaged", params, can_go_on=False)
@@ -93,6 +95,20 @@ def _is_finished(saved: Saved, params: IcefallParams) -> bool:
     return is_checked and params.is_last_epoch(
         saved.entries.get("cur_epoch"), saved.state.first_epoch
     )
+
+
+def _check_place_is_known(saved: Saved, params: IcefallParams) -> None:
+    """The epoch would begin again, and its first batches would be trained on twice."""
+    epoch = saved.entries.get("cur_epoch")
+    if saved.ends_epoch or not saved.state or saved.entries["stability"]["version"] < 2:
+        return
+    if not saved.state.knows_place(epoch):
+        raise InputError(
+            f"{saved.path} is from within epoch {epoch}, and the guard does not know which batches"
+            " were done. Loop over guard.batches(loader), and it will from then on. Nothing has"
+            " been changed. To go on from those weights, and begin that epoch again:\n  "
+            + command_with(params.command(), {"--guard-continue": "1"})
+        )
 
 
 def _with_optimizer(files: list[Saved], exp_dir: Path) -> list[Path]:

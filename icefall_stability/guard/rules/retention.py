@@ -22,7 +22,7 @@ class Snapshot:
     ratio: float = 1.0
     """Its loss on the reference divided by the best snapshot's. Infinite if it is not audited."""
     is_excused: bool = False
-    """It was worse than the best, and has passed its audit since that may have had a good reason."""
+    """It was worse than the best, and has passed since there may have been a good reason."""
     file: str = ""
     """The name of a checkpoint of the script's that stands in for a lost snapshot."""
 
