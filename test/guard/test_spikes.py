@@ -1,6 +1,7 @@
 """A spike is skipped; a change in the loss or the data is not a failure."""
 
 import pytest
+import torch
 
 from icefall_stability.testing import GradientSpike
 
@@ -53,14 +54,25 @@ def test_a_loss_whose_weights_creep_up_is_no_decay(rig):
     assert not run.incidents()
 
 
-def test_a_hard_batch_in_twenty_is_data(run):
+def with_one_in_twenty(run, change):
     run.train(150)
     steps = []
     for n in range(200):
         batch = run.next_batch()
-        batch["inputs"] = batch["inputs"].flip(-1) if n % 20 == 0 else batch["inputs"]
+        batch["inputs"] = change(batch["inputs"]) if n % 20 == 0 else batch["inputs"]
         steps.append(run.step(batch))
-    assert sum(not step.applied for step in steps) <= 4 and not run.guard.rollbacks
+    return steps
+
+
+def test_a_hard_batch_in_twenty_is_data(run):
+    steps = with_one_in_twenty(run, lambda inputs: inputs + 0.5 * torch.randn_like(inputs))
+    assert sum(not step.applied for step in steps) <= 3 and not run.guard.rollbacks
+
+
+def test_a_wrong_batch_in_twenty_is_no_runaway(run):
+    """It multiplies the gradient norm and the loss, since both were near zero."""
+    with_one_in_twenty(run, lambda inputs: inputs.flip(-1))
+    assert run.guard.base_lr == 0.01 and run.dev_loss() < 0.1
 
 
 def test_huge_spikes_are_never_data(run):

@@ -92,13 +92,12 @@ class Auditor:
           training: Measure in training mode.
         """
         state, self.best_is_lost = self._run.state, False
-        with self._scorer.leaving_no_trace():
+        with self._trying_other_weights():
             present = self._measure(thorough, training)
-        recorded = self._against(present, state.best_losses)
-        if not (thorough or training) and damage.is_unchanged(recorded):
-            return recorded
-
-        best = self._measure_snapshot(state.best_snapshot, thorough, training)
+            recorded = self._against(present, state.best_losses)
+            if not (thorough or training) and damage.is_unchanged(recorded):
+                return recorded
+            best = self._measure_snapshot(state.best_snapshot, thorough, training)
         if best is None:
             self.best_is_lost = True
             return recorded
@@ -109,10 +108,10 @@ class Auditor:
     def compare_snapshot(self, snapshot: Snapshot) -> Comparison | None:
         """The same for a snapshot's weights in place of the present ones. None if it is lost."""
         state = self._run.state
-        own = self._measure_snapshot(snapshot)
-        return own and self._against(
-            own, self._measure_snapshot(state.best_snapshot) or state.best_losses
-        )
+        with self._trying_other_weights():
+            own = self._measure_snapshot(snapshot)
+            best = self._measure_snapshot(state.best_snapshot) or state.best_losses
+        return own and self._against(own, best)
 
     def first_unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
         """The cuts of each rank's first batch, among its latest, that is unfamiliar to the best."""
@@ -157,8 +156,7 @@ class Auditor:
     def _measure_snapshot(
         self, snapshot: Snapshot | None, thorough: bool = False, training: bool = False
     ) -> Losses | None:
-        with self._trying_other_weights():
-            return self._measure(thorough, training) if self._load(snapshot) else None
+        return self._measure(thorough, training) if self._load(snapshot) else None
 
     def _load(self, snapshot: Snapshot | None) -> bool:
         """Put a snapshot's weights into the model. Returns False if it is lost."""
@@ -182,7 +180,8 @@ class Auditor:
 
     @contextlib.contextmanager
     def _trying_other_weights(self) -> Iterator[None]:
-        """The ranks' weights are the same, so rank 0 alone keeps them meanwhile."""
+        """The ranks' weights are the same, so rank 0 alone keeps them meanwhile. Even a change of
+        mode can alter them, as in a LoRA layer."""
         ranks, weights = self._run.ranks, list(self._forward.model.parameters())
         present = self._snapshots.on_host(weights) if ranks.rank == 0 else []
         try:

@@ -76,11 +76,11 @@ class Monitor:
         """Compare the weights with the best, and if they are worse, find out why."""
         run, state = self._run, self._run.state
         alarms, suspicion = state.progress.alarms, state.suspicion
-        norm_grows = alarms.norm_has_grown()
-        limit = damage.limit(is_final, norm_grows)
-
         thorough = is_final or alarms.raised or suspicion is not None
         comparison = self._auditor.compare(thorough=thorough)
+        # Near a loss of zero, any harder batch multiplies both the loss and the gradient norm.
+        norm_grows = alarms.norm_has_grown() and not comparison.is_mild
+        limit = damage.limit(is_final, norm_grows)
         excess = self._excess(comparison, state.lr, is_final)
         looks_worse = comparison.ratio > limit or comparison.has_gone_deaf
         ends_deaf = is_final and damage.is_deaf(comparison, state.progress.updates)
@@ -165,7 +165,11 @@ class Monitor:
             return None
         finally:
             alarms.raised, state.last_audit = False, updates
-        comparison, finding = audit.comparison, audit.finding
+        comparison, finding, norm_has_grown = (
+            audit.comparison,
+            audit.finding,
+            alarms.norm_has_grown(),
+        )
         if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
@@ -194,7 +198,7 @@ class Monitor:
         else:
             state.suspicion = None
             self._reference.admit_candidates()
-        self._change_precision_if_due(audit.norm_grows)
+        self._change_precision_if_due(norm_has_grown)
         # icefall averages the weights after this step, and a snapshot of it would miss that.
         if state.snapshot_is_due and not run.params.averages_after(state.progress.step):
             self.take_snapshot(audit, is_best)
