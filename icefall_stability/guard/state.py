@@ -82,7 +82,7 @@ class State:
     last_audit: int = 0
     suspicion: Suspicion | None = None
     was_suspect: bool = False
-    """Whether an audit has found damage, since the start or the last cut of the rate."""
+    """Whether an audit has found these weights damaged, since the last cut of the rate."""
     screening: Screening = field(default_factory=Screening)
     forgotten: float = 1.0
     """The factor by which new corpora have raised the loss on the reference."""
@@ -140,7 +140,7 @@ class State:
         self.snapshots = tuple(s for s in self.snapshots if s.updates <= updates)
         if self.best > updates:  # an earlier best that is lost still judges, by its losses
             self.best, self.best_losses = updates, Losses()
-        self.dev_losses = then.dev_losses
+        self.dev_losses, self.was_suspect = then.dev_losses, then.was_suspect
         self.reference.candidates = ()
         self.last_audit, self.since_rollback, self.verdict_at = updates, 0, None
         self.counts, self.suspicion, self.snapshot_is_due = FailureCounts(), None, False

@@ -49,6 +49,19 @@ def test_a_model_that_dies_before_it_has_learnt_anything(run):
     assert [i["cause"] for i in run.incidents("rollback")] == ["deaf"] and run.dev_loss() < 0.05
 
 
+def test_an_accident_on_a_long_first_plateau_does_not_cost_the_run(rig):
+    """A real Zipformer can ignore its audio for over a thousand updates."""
+
+    def not_yet_listening(model, batch):
+        return ctc(model, {**batch, "inputs": 0 * batch["inputs"]})
+
+    run = rig(net=partial(Net, norm=False))
+    run.train(310, not_yet_listening)
+    run.model.out.bias.data[1] += 1000
+    run.train(150, not_yet_listening)
+    assert [i["to_step"] for i in run.incidents("rollback")] == [300] and run.guard.base_lr == 0.01
+
+
 def test_damage_just_before_the_last_snapshot_is_not_its_own_yardstick(rig):
     run = rig(net=partial(Net, norm=False), spike_ratio=math.inf)
     run.train_epochs(3, 50, before=at(150, lambda run: run.model.out.weight.data.mul_(0.1)))
@@ -198,8 +211,8 @@ def test_a_snapshot_that_fails_at_any_rate_is_given_up(rig):
     step = run.optimizer.step
     run.optimizer.step = lambda: (step(), run.count == 150 and spoil(run))
     run.train_epochs(4, 50)
-    assert [i["to_step"] for i in run.incidents("rollback")] == [150, 150, 150, 100]
-    assert run.dev_loss() < 0.05
+    assert [i["to_step"] for i in run.incidents("rollback")] == [150, 150, 100]
+    assert run.dev_loss() < 0.05 and run.guard.base_lr == 0.0025
 
 
 def test_a_steady_model_is_scored_without_loading_the_best_snapshot(rig, monkeypatch):

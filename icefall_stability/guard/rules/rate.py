@@ -18,8 +18,6 @@ QUICK = 200
 """A run that fails within so many updates is far over its limit, and its rate is cut twice."""
 WARM_UP = 50
 """Updates over which a lowered rate rises after a rollback."""
-DEEP_CUT = 10.0
-"""A failure that comes back at a rate so many times lower lies in the snapshot."""
 LOWEST_LR_SHARE = 1e-3
 """Under this share of the first rate, a run would not learn in the time that it was given."""
 
@@ -64,7 +62,15 @@ def plan_rollback(
     """
     earlier = [r for r in ledger.tries if r.cause not in _NEVER_THE_RATE]
     recurs = bool(earlier) and lasted > 0 and began_at <= earlier[-1].failed_at + SAME_POINT
-    rate_is_cause = failure.cause not in _NEVER_THE_RATE and (failure.shows_rate or recurs)
+    rate_is_cause, snapshot_is_cause = failure.shows_rate or recurs, False
+    if failure.cause in _NEVER_THE_RATE:
+        rate_is_cause = False
+    elif recurs and earlier[-1].base_lr > ledger.base_lr:
+        # A cut was no cure. A snapshot can pass its audit, and yet be spoilt.
+        if failure.cause in _OVERFLOWS:  # its activations have grown
+            snapshot_is_cause = True
+        elif began_at - earlier[-1].returned_to < WARM_UP / 2:  # it fails at a fraction of the rate
+            rate_is_cause, snapshot_is_cause = failure.shows_rate, True
     base_lr = ledger.base_lr
     if rate_is_cause:
         base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
@@ -75,8 +81,7 @@ def plan_rollback(
     if failure.cause is Cause.HARMFUL_DATA:
         snapshots = [s for s in snapshots if s.updates < began_at] or snapshots
     target = last_good = _last_good(snapshots, failure)
-    if recurs and rate_is_cause and _lower_rate_was_no_cure(failure, earlier, ledger.base_lr):
-        # That snapshot has passed its audit, but its activations or its optimizer are spoilt.
+    if snapshot_is_cause:
         before = [s for s in snapshots if s.updates < earlier[-1].returned_to]
         target = _last_good(before, failure) or last_good
 
@@ -109,13 +114,6 @@ def lowered(ledger: Ledger, config: GuardConfig, twice: bool) -> float:
     """The next ``base_lr``. At the floor it is no lower than the present one."""
     base_lr = float(f"{ledger.base_lr * config.back_off ** (2 if twice else 1):.12g}")
     return max(base_lr, config.min_base_lr or ledger.asked_lr * LOWEST_LR_SHARE)
-
-
-def _lower_rate_was_no_cure(failure: Failure, earlier: Sequence[Rollback], base_lr: float) -> bool:
-    """Any cut should put off an overflow. A loss that rises can take a deep one."""
-    from_there = [r for r in earlier if r.returned_to == earlier[-1].returned_to]
-    cut = from_there[0].base_lr / base_lr
-    return cut > (1 if failure.cause in _OVERFLOWS else DEEP_CUT)
 
 
 def _last_good(snapshots: Sequence[Snapshot], failure: Failure) -> Snapshot | None:
