@@ -111,7 +111,7 @@ class Auditor:
         with self._trying_other_weights():
             own = self._measure_snapshot(snapshot)
             best = self._measure_snapshot(state.best_snapshot) or state.best_losses
-        return own and self._against(own, best)
+        return None if own is None else self._against(own, best)
 
     def first_unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:
         """The cuts of each rank's first batch, among its latest, that is unfamiliar to the best."""
