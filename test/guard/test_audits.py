@@ -9,6 +9,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from icefall_stability import TrainingAborted
+from icefall_stability.guard.rules import damage
+from icefall_stability.guard.rules.comparison import Comparison, Losses
 
 from .rig import Net, at, ctc, kill_layer, make_batch
 
@@ -47,6 +49,23 @@ def test_a_finite_failure_ends_in_a_trained_model(run, fault, when):
 def test_a_model_that_dies_before_it_has_learnt_anything(run):
     run.train_epochs(3, 50, before=at(4, kill_layer))
     assert [i["cause"] for i in run.incidents("rollback")] == ["deaf"] and run.dev_loss() < 0.05
+
+
+@pytest.mark.parametrize(
+    "loss, gain, is_ruined",
+    [(0.41, 1.01, True), (0.44, 1.06, True), (0.43, 1.5, True), (0.4, 2.2, False), (0.1, 9, False)],
+)
+def test_a_slight_use_of_the_audio_does_not_hide_a_ruined_fine_tuning(loss, gain, is_ruined):
+    """The first two are a wav2vec2 at 100% WER. Its loss is under the pretrained model's."""
+    best = Losses({"1": 0.47}, with_other_audio={"1": 1.48}, latest=[[0.47]])
+    present = Losses({"1": loss}, with_other_audio={"1": loss * gain}, latest=[[loss]])
+    comparison = Comparison(present, best, highest_loss=2.0)
+    in_warm_up = damage.excess(comparison, lr=0.003, best_lr=0.0003)
+    if is_ruined:
+        assert in_warm_up > damage.SUSPECT
+        assert damage.why_worse(comparison, data_can_harm=True) is damage.Finding.DAMAGE
+    else:
+        assert comparison.ratio < 1
 
 
 def test_an_accident_on_a_long_first_plateau_does_not_cost_the_run(rig):

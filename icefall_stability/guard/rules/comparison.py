@@ -38,7 +38,7 @@ class Comparison:
     >>> best = Losses({"1": 0.44, "2": 0.44}, with_other_audio={"1": 1.57})
     >>> dead = Losses({"1": 0.52, "2": 0.52}, with_other_audio={"1": 0.53})
     >>> round(Comparison(dead, best, highest_loss=0.6).ratio, 1)  # a low loss is not health
-    3.5
+    3.4
     """
 
     def __init__(self, present: Losses, best: Losses, highest_loss: float) -> None:
@@ -59,10 +59,12 @@ class Comparison:
         ratios = (self._ratio(present.reference[key], best.reference[key]) for key in keys)
         self.ratio = _median(ratios, default=1.0)
         """The present loss on the reference, divided by the best's."""
-        if self.ignores_input and (gain := self._gain_from_input(best)):
-            # Such weights are as bad as the best are on other audio, however low their loss.
-            is_cut_off = self._gain_from_input(present) == 1 != gain
-            self.ratio = math.inf if is_cut_off else max(self.ratio, gain)
+        if self.ignores_input or self.has_gone_deaf:
+            # However low their loss, such weights are worse by the gain that they have lost.
+            gain, best_gain = self._gain_from_input(present), self._gain_from_input(best)
+            if gain and best_gain:
+                is_cut_off = gain == 1 != best_gain
+                self.ratio = math.inf if is_cut_off else max(self.ratio, best_gain / max(gain, 1))
 
     @property
     def ignores_input(self) -> bool:
@@ -78,13 +80,20 @@ class Comparison:
 
     @property
     def has_gone_deaf(self) -> bool:
-        """Whether the present weights ignore the audio that the best ones use."""
-        return self.ignores_input and self.best_has_learnt
+        """Whether the best weights use the audio, and the present ones are nearer to ignoring it.
+
+        A ruined model goes on training, and soon gains a few percent from its audio again.
+        """
+        gain, best_gain = self._gain_from_input(self.present), self._gain_from_input(self.best)
+        if gain is None or self._needs_no_input or not self.best_has_learnt:
+            return False
+        return self.ignores_input or gain < math.sqrt(best_gain or 1)
 
     @property
     def is_mild(self) -> bool:
         """Whether little has been forgotten, beside all that there was to learn."""
-        return self._own - self._usual < HARM * self._scale and not self.ignores_input
+        is_deaf = self.ignores_input or self.has_gone_deaf
+        return self._own - self._usual < HARM * self._scale and not is_deaf
 
     def is_unfamiliar(self, loss: float) -> bool:
         """Whether this loss of the best weights is far worse than usual."""

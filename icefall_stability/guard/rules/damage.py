@@ -64,7 +64,7 @@ def excess(comparison: Comparison, lr: float, best_lr: float) -> float:
 
     A higher rate leaves more noise in trained weights, so a warm-up raises their loss.
     """
-    if lr <= best_lr or comparison.ignores_input or not comparison.best_has_learnt:
+    if lr <= best_lr or comparison.has_gone_deaf or not comparison.best_has_learnt:
         return comparison.ratio
     rise = math.sqrt(lr / best_lr) if best_lr > 0 else math.inf
     return comparison.ratio / min(rise, MAX_ALLOWANCE)
