@@ -1,6 +1,6 @@
 """Runs drawn from seeds, each judged against its unfaulted twin. Results are kept, so it resumes.
 
-The guard's thresholds were tuned on seeds under 7,300. Report on others.
+The guard's thresholds were tuned on seeds under 7,600. Report on others.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def main():
     parser.add_argument(
         "loops", nargs="*", default=["twin", "stock", "guard"], help="any other name is a guard too"
     )
-    parser.add_argument("--seeds", type=int, nargs=2, default=[7300, 7600], help="from, until")
+    parser.add_argument("--seeds", type=int, nargs=2, default=[7600, 7900], help="from, until")
     parser.add_argument("--checkout", help="run the guard of another checkout")
     parser.add_argument("--work-dir", type=Path, default=Path("build/an4"), help="for features")
     parser.add_argument("--results", type=Path, default=Path("build/gauntlet"))

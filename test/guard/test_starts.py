@@ -155,6 +155,17 @@ def test_other_tokens_under_the_same_name_make_another_command(exp, tmp_path):
         Job(exp, lang_dir=tmp_path)
 
 
+def test_a_command_that_ends_before_the_run_s_epoch_is_not_told_to_go_on(exp):
+    Job(exp, killed_at=26)
+    before = everything(exp)
+    with pytest.raises(InputError, match="num_epochs was 3, and is 2") as caught:
+        Job(exp, num_epochs=2)
+    assert "--guard-continue" not in str(caught.value)
+    with pytest.raises(InputError, match="from epoch 3, which is past this command's last"):
+        Job(exp, num_epochs=2, guard_continue=True)
+    assert everything(exp) == before and Job(exp).began_at == 24
+
+
 def test_a_stock_run_is_refused_or_continued(exp):
     Job(exp, killed_at=18)
     for path in exp.glob("*.pt"):

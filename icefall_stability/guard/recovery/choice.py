@@ -57,6 +57,12 @@ def choose(
         if files and _is_finished(files[0], params):
             choice.is_finished, choice.paths = True, [saved.path for saved in files]
         elif files:
+            if _is_past_the_end(files[0], params):
+                raise InputError(
+                    f"{files[0].path} is from epoch {files[0].entries['cur_epoch']}, which is past"
+                    " this command's last. Nothing has been changed. Give more epochs, or name an"
+                    " earlier start without --guard-continue."
+                )
             if not (config.continue_run or files[0].step == named_step):
                 _check_place_is_known(files[0], params)
             choice.paths = _with_optimizer(files, exp_dir)
@@ -66,14 +72,15 @@ def choose(
 
     if not (earlier.own or earlier.checkpoints):
         return Choice(launch)
+    can_go_on = not _is_past_the_end((earlier.own or earlier.checkpoints)[0], params)
     if changed is None and named_step is None:
-        raise _refusal(exp_dir, "the checkpoints of a run that had no guard", params)
+        raise _refusal(exp_dir, "the checkpoints of a run that had no guard", params, can_go_on)
     if named_step is None:
         what = f"a run of another command ({commands.in_words(changed or {})})"
-        raise _refusal(exp_dir, what, params)
+        raise _refusal(exp_dir, what, params, can_go_on)
     if _was_superseded(earlier, settings) and any(s.step > named_step for s in earlier.own):
         what = f"a run that a later command has taken further ({commands.in_words(changed or {})})"
-        raise _refusal(exp_dir, what, params)
+        raise _refusal(exp_dir, what, params, can_go_on)
     return Choice(launch)
 
 
@@ -95,6 +102,14 @@ def _is_finished(saved: Saved, params: IcefallParams) -> bool:
     return is_checked and params.is_last_epoch(
         saved.entries.get("cur_epoch"), saved.state.first_epoch
     )
+
+
+def _is_past_the_end(saved: Saved, params: IcefallParams) -> bool:
+    """Whether it is unfinished, and of an epoch that the command's loop would not even enter."""
+    epoch = saved.entries.get("cur_epoch")
+    if epoch is None or _is_finished(saved, params):
+        return False
+    return params.is_last_epoch(epoch - 1, saved.state.first_epoch if saved.state else None)
 
 
 def _check_place_is_known(saved: Saved, params: IcefallParams) -> None:
@@ -123,7 +138,7 @@ def _with_optimizer(files: list[Saved], exp_dir: Path) -> list[Path]:
     return paths
 
 
-def _refusal(exp_dir: Path, what: str, params: IcefallParams, can_go_on: bool = True) -> InputError:
+def _refusal(exp_dir: Path, what: str, params: IcefallParams, can_go_on: bool) -> InputError:
     command = params.command()
     lines = [f"{exp_dir} holds {what}. Nothing has been changed."]
     if can_go_on:
