@@ -116,7 +116,7 @@ class Recovery:
     def _cut_rate(self, failure: Failure) -> bool:
         """Cure a runaway where it stands. Returns False if the rate is at its floor."""
         run, state, alarms = self._run, self._run.state, self._run.state.progress.alarms
-        old, new = state.ledger.base_lr, rate.lowered(state.ledger, run.config, twice=True)
+        old, new = state.ledger.base_lr, rate.lowered(state.ledger, run.config, times=2)
         if new >= old:
             return False
         event = events.RateCut(

@@ -15,7 +15,8 @@ from .retention import Snapshot
 SAME_POINT = 100
 """A failure up to so many updates past an earlier one has not got further than that."""
 QUICK = 200
-"""A run that fails within so many updates is far over its limit, and its rate is cut twice."""
+"""A run that fails within so many updates is far over its limit, and its rate is cut twice.
+If the model has died in that time, it is cut thrice: a quarter of such a rate still harms it."""
 WARM_UP = 50
 """Updates over which a lowered rate rises after a rollback."""
 LOWEST_LR_SHARE = 1e-3
@@ -73,7 +74,10 @@ def plan_rollback(
             rate_is_cause, snapshot_is_cause = failure.shows_rate, True
     base_lr = ledger.base_lr
     if rate_is_cause:
-        base_lr = lowered(ledger, config, twice=failure.shows_rate or lasted <= QUICK)
+        times = 2 if failure.shows_rate else 1
+        if lasted <= QUICK:
+            times = 3 if failure.cause is Cause.DEAF else 2
+        base_lr = lowered(ledger, config, times)
 
     if rate_is_cause or failure.cause is Cause.DEAF:
         # The trouble may have begun in a snapshot that was given the benefit of the doubt.
@@ -110,9 +114,9 @@ def plan_rollback(
     return Plan(last_good, ledger.base_lr, record, obstacle, rate_is_cause)
 
 
-def lowered(ledger: Ledger, config: GuardConfig, twice: bool) -> float:
+def lowered(ledger: Ledger, config: GuardConfig, times: int) -> float:
     """The next ``base_lr``. At the floor it is no lower than the present one."""
-    base_lr = float(f"{ledger.base_lr * config.back_off ** (2 if twice else 1):.12g}")
+    base_lr = float(f"{ledger.base_lr * config.back_off**times:.12g}")
     return max(base_lr, config.min_base_lr or ledger.asked_lr * LOWEST_LR_SHARE)
 
 
