@@ -68,15 +68,21 @@ def test_a_slight_use_of_the_audio_does_not_hide_a_ruined_fine_tuning(loss, gain
         assert comparison.ratio < 1
 
 
-def test_a_rate_that_kills_the_model_at_once_is_cut_to_an_eighth(rig):
+@pytest.mark.parametrize("dies_from, base_lr", [(2, 0.00125), (60, 0.0025)])
+def test_a_rate_that_kills_the_first_weights_is_cut_deeper(rig, dies_from, base_lr):
     def dies_at_the_first_rate(run):
-        if run.count >= 60 and run.guard.base_lr == 0.01:
+        if run.count >= dies_from and run.guard.base_lr == 0.01:
             kill_layer(run)
 
     run = rig(net=partial(Net, norm=False))
+    pretraining = torch.optim.Adam(run.model.parameters(), 0.01)
+    for number in range(100):
+        ctc(run.model, make_batch(number))[0].backward()
+        pretraining.step()
+        pretraining.zero_grad()
     run.train_epochs(4, 50, before=dies_at_the_first_rate)
     assert [i["cause"] for i in run.incidents("rollback")] == ["deaf", "deaf"]
-    assert run.guard.base_lr == 0.00125 and run.dev_loss() < 0.2
+    assert run.guard.base_lr == base_lr and run.dev_loss() < 0.05
 
 
 def test_an_accident_on_a_long_first_plateau_does_not_cost_the_run(rig):

@@ -15,8 +15,7 @@ from .retention import Snapshot
 SAME_POINT = 100
 """A failure up to so many updates past an earlier one has not got further than that."""
 QUICK = 200
-"""A run that fails within so many updates is far over its limit, and its rate is cut twice.
-If the model has died in that time, it is cut thrice: a quarter of such a rate still harms it."""
+"""A run that fails within so many updates is far over its limit, and its rate is cut twice."""
 WARM_UP = 50
 """Updates over which a lowered rate rises after a rollback."""
 LOWEST_LR_SHARE = 1e-3
@@ -74,9 +73,10 @@ def plan_rollback(
             rate_is_cause, snapshot_is_cause = failure.shows_rate, True
     base_lr = ledger.base_lr
     if rate_is_cause:
-        times = 2 if failure.shows_rate else 1
-        if lasted <= QUICK:
-            times = 3 if failure.cause is Cause.DEAF else 2
+        times = 2 if failure.shows_rate or lasted <= QUICK else 1
+        never_trained = recurs and earlier[-1].returned_to == 0
+        if never_trained and failure.cause is Cause.DEAF and lasted <= QUICK:
+            times = 3  # a fine-tuning that dies from its first weights is harmed by a quarter too
         base_lr = lowered(ledger, config, times)
 
     if rate_is_cause or failure.cause is Cause.DEAF:
