@@ -109,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("an4", type=Path, help="AN4 in LibriSpeech's layout")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 1e-3, 3e-3])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
