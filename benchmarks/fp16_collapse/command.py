@@ -29,7 +29,7 @@ def main():
         default=Path("build/fp16_collapse/results.jsonl"),
         help="each run is added to this file, and those that it holds are not run again",
     )
-    parser.add_argument("--chart", type=Path, default=Path("docs/images/fp16-collapse.png"))
+    parser.add_argument("--chart", type=Path, default=Path("build/fp16_collapse/chart.png"))
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.basicConfig(level=logging.INFO, handlers=[logging.NullHandler()])
