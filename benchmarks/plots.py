@@ -1,5 +1,7 @@
 """Small figures for the docs."""
 
+from pathlib import Path
+
 import matplotlib
 
 matplotlib.use("Agg")
@@ -17,5 +19,6 @@ def panels(count, **options):
 
 
 def save(figure, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)
     print(f"Wrote {path}")
