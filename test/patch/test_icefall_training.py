@@ -118,10 +118,13 @@ def test_after_sigterm_to_the_whole_job_the_same_command_goes_on(recipes, ranks)
     (patched.folder / exp / "sigterm-at-7").touch()
     done = patched.train(exp, "clean", ranks, flags, check=False)
     assert done.returncode == 143, done.stderr[-3000:]
+    # A rank that is behind gets the signal before step 7, and then none of them takes that step.
+    saved_at = 7 if (patched.folder / exp / "checkpoint-7.pt").exists() else 6
     before = patched.cuts_seen(exp)
     patched.train(exp, "clean", ranks, flags)
     after = patched.cuts_seen(exp)
-    assert min(after)[0] == 8 and {**before, **after} == patched.cuts_seen(f"whole-{ranks}")
+    assert min(after)[0] == saved_at + 1
+    assert {**before, **after} == patched.cuts_seen(f"whole-{ranks}")
 
 
 @pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
