@@ -121,8 +121,15 @@ class Feed:
         """A loader is started again, unless it has given no batch since the last time."""
         state = self._run.state
         place = (state.progress.step, self.drawn)
-        if not is_dead_worker(error) or place == self._restarted_at or self._run.config.watch_only:
+        is_used_up = isinstance(loader, Iterator)  # such as a generator, which cannot begin again
+        if not is_dead_worker(error) or is_used_up or self._run.config.watch_only:
             raise error
+        if place == self._restarted_at:
+            raise RuntimeError(
+                "A DataLoader worker died again before the restarted loader gave a batch. "
+                "If the machine is short of memory, lower --num-workers. Otherwise run with "
+                f"--num-workers 0 to see what ends it. {describe(error)}"
+            ) from error
         self._restarted_at = place
         self._loaders.forget(loader)
         self._agreement.report.load_errors.append(f"The loader was restarted. {describe(error)}")

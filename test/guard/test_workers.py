@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from multiprocessing import resource_sharer
 
 import pytest
 import torch
@@ -27,13 +28,13 @@ class Dataset:
         return {"inputs": torch.ones(len(cuts), 1), "cut": list(cuts), "worker": os.getpid()}
 
 
-def train(exp_dir, sampler, dataset, during_step=lambda batch: None, **options):
+def train(exp_dir, sampler, dataset, during_step=lambda batch: None, wrap=None, **options):
     model, seen = nn.Linear(1, 1), []
     guard = Guard(model, torch.optim.Adam(model.parameters()), exp_dir=exp_dir)
     loader = torch.utils.data.DataLoader(
         dataset, sampler=sampler, batch_size=None, num_workers=2, **options
     )
-    for batch in guard.batches(loader):
+    for batch in guard.batches(wrap(loader) if wrap else loader):
         during_step(batch)
         guard.step(batch, lambda model, batch: model(batch["inputs"]).square().sum())
         seen += [cut.id for cut in batch["cut"]]
@@ -58,9 +59,47 @@ def test_the_loader_is_restarted_and_no_cut_is_lost_or_repeated(tmp_path, kind, 
     assert "The loader was restarted" in (tmp_path / "stability/incidents.jsonl").read_text()
 
 
+class HangsUp:
+    """Closes the socket over which its worker hands over tensors, once the batch is packed."""
+
+    def __reduce__(self):
+        resource_sharer.stop()
+        return int, ()
+
+
+class HangsUpOnce(Dataset):
+    def __init__(self, marker):
+        super().__init__()
+        self.marker = marker
+
+    def __getitem__(self, cuts):
+        batch = super().__getitem__(cuts)
+        if cuts[0].id == "cut-8" and not self.marker.exists():
+            self.marker.touch()
+            batch["last words"] = HangsUp()
+        return batch
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_dying_workers_socket_may_close_before_its_death_is_known(tmp_path, persistent):
+    sampler, dataset = SimpleCutSampler(CutSet(CUTS), max_cuts=2), HangsUpOnce(tmp_path / "once")
+    seen = train(tmp_path, sampler, dataset, persistent_workers=persistent)
+    assert seen == [cut.id for cut in CUTS]
+    assert "The loader was restarted" in (tmp_path / "stability/incidents.jsonl").read_text()
+
+
 def test_a_worker_that_always_dies_ends_the_run(tmp_path):
-    with pytest.raises(RuntimeError, match="DataLoader worker"):
+    with pytest.raises(RuntimeError, match="DataLoader worker died again"):
         train(tmp_path, SimpleCutSampler(CutSet(CUTS), max_cuts=2), Dataset(fatal="cut-9"))
+
+
+def test_a_generator_cannot_be_restarted_so_its_epoch_does_not_pass_for_whole(tmp_path):
+    def wrap(loader):
+        yield from loader
+
+    sampler = SimpleCutSampler(CutSet(CUTS), max_cuts=2)
+    with pytest.raises((RuntimeError, OSError, EOFError)):
+        train(tmp_path, sampler, HangsUpOnce(tmp_path / "once"), wrap=wrap)
 
 
 def trains_a_sparse_table(exp_dir, rank):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -139,7 +140,13 @@ class Loaders:
 
 
 def is_dead_worker(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+    """A worker hands over its tensors through a socket. That can close before torch knows of the
+    death, and then torch passes on the socket's own error."""
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return True
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    return "multiprocessing.resource_sharer" in modules
 
 
 def _is_outdated(kept_out: KeptOut, twin: DataLoader, dataset: ForgivingDataset) -> bool:
