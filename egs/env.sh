@@ -55,7 +55,7 @@ _env_torch() { # PYTHON: with no GPU, try to avoid the several GB of a CUDA buil
   if _env_has "$1" torch || command -v nvidia-smi >/dev/null; then return; fi
   local pip=("$1" -m pip install --disable-pip-version-check) tested=torch==2.13.0
   # PyTorch's own index has the CPU builds. A user's own index, if any, is the only one asked.
-  if ! "$1" -m pip config list | grep -Eq 'index|find-links'; then
+  if [[ ! $("$1" -m pip config list) =~ index|find-links ]]; then
     "${pip[@]}" --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu \
       "$tested" && return
   fi
