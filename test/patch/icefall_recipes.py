@@ -182,6 +182,7 @@ class Recipe:
         seen = {}
         for log in (self.folder / exp / "log").glob("log-train-*"):
             for rank, step, ids in re.findall(r"(\(\d/\d\))? SEEN (\d+) (.*)", log.read_text()):
-                seen.setdefault((int(step), rank), set()).update(ids.split())
+                # A step's first pass is its batch. Later ones are a search's or an audit's.
+                seen.setdefault((int(step), rank), set(ids.split()))
             log.unlink()
         return seen

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 
 import pytest
 import torch
@@ -83,13 +84,19 @@ def test_repeated_tokens_that_pass_the_length_filter_are_named(recipes, data):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_rate_of_5_is_survived(recipes, ranks):
-    patched, exp = recipes[2], f"fast-{ranks}"
+    stock, _, patched = recipes
+    exp = f"fast-{ranks}"
     epochs = 3 * ranks  # two ranks take half the steps an epoch
     patched.train(exp, "clean", ranks, f"--base-lr 5 --num-epochs {epochs}")
-    final = patched.load(exp, f"epoch-{epochs}")
-    assert patched.is_finite(exp) and final["train_loss"] < 5
+    assert patched.is_finite(exp)
     assert {incident["kind"] for incident in patched.incidents(exp)} >= {"rollback"}
     assert not any(incident.get("cuts") for incident in patched.incidents(exp))
+
+    # icefall's train_loss averages over lost steps too, so the stock script scores the weights.
+    (stock.folder / exp).mkdir()
+    shutil.copy(patched.folder / exp / f"epoch-{epochs}.pt", stock.folder / exp)
+    done = stock.train(exp, "clean", 1, f"--start-epoch {epochs + 1} --num-epochs {epochs + 1}")
+    assert float(re.search(r"validation: loss=([^,]+)", done.stderr)[1]) < 5
 
 
 @pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
