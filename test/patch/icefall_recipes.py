@@ -30,7 +30,9 @@ _TRAINING = (
     " --save-every-n 5 --average-period 5"
 )
 _RECORD = """\
-    if model.training and "cur_epoch" in params:
+    import traceback
+    _in_audit = any(call.filename.endswith("/audit.py") for call in traceback.extract_stack())
+    if model.training and "cur_epoch" in params and not _in_audit:
         _ids = " ".join(cut.id for cut in batch["supervisions"]["cut"])
         logging.info(f"SEEN {params.batch_idx_train} {_ids}")
         if (params.exp_dir / f"nan-at-{params.batch_idx_train}").exists():
@@ -182,7 +184,6 @@ class Recipe:
         seen = {}
         for log in (self.folder / exp / "log").glob("log-train-*"):
             for rank, step, ids in re.findall(r"(\(\d/\d\))? SEEN (\d+) (.*)", log.read_text()):
-                # A step's first pass is its batch. Later ones are a search's or an audit's.
-                seen.setdefault((int(step), rank), set(ids.split()))
+                seen.setdefault((int(step), rank), set()).update(ids.split())
             log.unlink()
         return seen

@@ -12,6 +12,10 @@ from .icefall_recipes import MODELS, Recipe, make_corpora
 pytestmark = pytest.mark.k2
 
 
+def first_validation_loss(log):
+    return float(re.search(r"validation: loss=([^,]+)", log)[1])
+
+
 @pytest.fixture(scope="module")
 def data(icefall_root, shared_data, tmp_path_factory):
     pytest.importorskip("k2")
@@ -87,7 +91,8 @@ def test_a_rate_of_5_is_survived(recipes, ranks):
     stock, _, patched = recipes
     exp = f"fast-{ranks}"
     epochs = 3 * ranks  # two ranks take half the steps an epoch
-    patched.train(exp, "clean", ranks, f"--base-lr 5 --num-epochs {epochs}")
+    done = patched.train(exp, "clean", ranks, f"--base-lr 5 --num-epochs {epochs}")
+    untrained = first_validation_loss(done.stderr)
     assert patched.is_finite(exp)
     assert {incident["kind"] for incident in patched.incidents(exp)} >= {"rollback"}
     assert not any(incident.get("cuts") for incident in patched.incidents(exp))
@@ -96,7 +101,8 @@ def test_a_rate_of_5_is_survived(recipes, ranks):
     (stock.folder / exp).mkdir()
     shutil.copy(patched.folder / exp / f"epoch-{epochs}.pt", stock.folder / exp)
     done = stock.train(exp, "clean", 1, f"--start-epoch {epochs + 1} --num-epochs {epochs + 1}")
-    assert float(re.search(r"validation: loss=([^,]+)", done.stderr)[1]) < 5
+    final = first_validation_loss(done.stderr)
+    assert final < 5 and final < untrained / 2
 
 
 @pytest.mark.parametrize("recipes", ["zipformer"], indirect=True)
