@@ -1,6 +1,6 @@
 """Runs drawn from seeds, each judged against its unfaulted twin. Results are kept, so it resumes.
 
-The guard's thresholds were tuned on seeds under 7,600. Report on others.
+The guard's thresholds were tuned on seeds under 20,000. Report on others.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from .verdicts import is_as_good, is_cut_wrongly, is_silently_bad, is_touched, went_too_far
+
+UNGUARDED = ["twin", "reordered", "stock"]
 
 
 @functools.cache
@@ -37,9 +39,14 @@ def run(work_dir, loop, seed):
     trial = Trial(seed, *materials(work_dir))
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
-    if loop == "stock" and not trial.fault:
+    if loop in ("stock", "reordered") and not trial.fault:
         return None
-    return {**trial.describe(), **trial.run(loop not in ("twin", "stock"), faulty=loop != "twin")}
+    result = trial.run(
+        guarded=loop not in UNGUARDED,
+        faulty=loop not in ("twin", "reordered"),
+        reordered=loop == "reordered",
+    )
+    return {**trial.describe(), **result}
 
 
 def read(path):
@@ -82,9 +89,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("an4", type=Path, help="AN4 in LibriSpeech's layout")
     parser.add_argument(
-        "loops", nargs="*", default=["twin", "stock", "guard"], help="any other name is a guard too"
+        "loops", nargs="*", default=[*UNGUARDED, "guard"], help="any other name is a guard too"
     )
-    parser.add_argument("--seeds", type=int, nargs=2, default=[7600, 7900], help="from, until")
+    parser.add_argument("--seeds", type=int, nargs=2, default=[20000, 20300], help="from, until")
     parser.add_argument("--checkout", help="run the guard of another checkout")
     parser.add_argument("--work-dir", type=Path, default=Path("build/an4"), help="for features")
     parser.add_argument("--results", type=Path, default=Path("build/gauntlet"))

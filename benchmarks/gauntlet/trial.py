@@ -73,9 +73,13 @@ class Trial:
         drawn = {key: getattr(self, key) for key in keys}
         return {"task": type(self.task).__name__, "optimizer": optimizer, **drawn}
 
-    def run(self, guarded, faulty=True):
-        """Train, and return the held-out error and what the guard did."""
+    def run(self, guarded, faulty=True, reordered=False):
+        """Train, and return the held-out error and what the guard did.
+
+        A ``reordered`` run gets other batches from the fault's step on, as after any rollback.
+        """
         self.drawn, self.faulty, self.began_at_step, self.last_lr = 0, faulty, None, self.lr
+        self.reordered = reordered
         with tempfile.TemporaryDirectory() as folder:
             if guarded:
                 model, stopped = self._run_guarded(folder)
@@ -149,6 +153,8 @@ class Trial:
     def _next_batch(self):
         self.drawn += 1
         number, hardness = self.seed * 10**5 + self.drawn, 1.0
+        if self.reordered and self.drawn >= self.at:
+            number += LONG_RUN
         if self.data == "rare hard corpus" and random.Random(number).random() < 0.05:
             hardness = 2.5
         elif self.data == "harder later" and self.drawn > self.steps / 2:
