@@ -510,7 +510,7 @@ class Finished(Event):
             words += f": their loss is {self.ratio:.2f} times that of the best snapshot"
         if self.forgotten > 1:
             words += (
-                f". New data has made the model forget a little: its loss on the earlier data has"
+                f". New data has made the model forget: its loss on the earlier data has"
                 f" risen {self.forgotten:.2g}-fold"
             )
         return f"{words}."

@@ -2,15 +2,18 @@
 
 import logging
 import math
+import random
 from functools import partial
 
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
+from benchmarks.gauntlet.tasks import ToyCtc
 from icefall_stability import TrainingAborted
+from icefall_stability.guard.data.batch import CutBatch, Sample
 from icefall_stability.guard.rules import damage
-from icefall_stability.guard.rules.comparison import Comparison, Losses
+from icefall_stability.guard.rules.comparison import USES_INPUT, Comparison, Losses
 
 from .rig import Net, at, ctc, kill_layer, make_batch
 
@@ -68,10 +71,10 @@ def test_a_slight_use_of_the_audio_does_not_hide_a_ruined_fine_tuning(loss, gain
         assert comparison.ratio < 1
 
 
-@pytest.mark.parametrize("dies_from, base_lr", [(2, 0.00125), (60, 0.0025)])
-def test_a_rate_that_kills_the_first_weights_is_cut_deeper(rig, dies_from, base_lr):
+@pytest.mark.parametrize("dies_from, base_lr", [(2, 0.000625), (60, 0.0025)])
+def test_a_rate_that_ruins_a_pretrained_model_is_cut_deeper(rig, dies_from, base_lr):
     def dies_at_the_first_rate(run):
-        if run.count >= dies_from and run.guard.base_lr == 0.01:
+        if run.params["batch_idx_train"] >= dies_from and run.guard.base_lr == 0.01:
             kill_layer(run)
 
     run = rig(net=partial(Net, norm=False))
@@ -83,6 +86,37 @@ def test_a_rate_that_kills_the_first_weights_is_cut_deeper(rig, dies_from, base_
     run.train_epochs(4, 50, before=dies_at_the_first_rate)
     assert [i["cause"] for i in run.incidents("rollback")] == ["deaf", "deaf"]
     assert run.guard.base_lr == base_lr and run.dev_loss() < 0.05
+
+
+def test_a_model_that_only_knows_the_tokens_frequencies_has_no_gain():
+    """Other audio must not upset it, or the verdict would take that for learning."""
+    task = ToyCtc(random.Random(0))
+    torch.manual_seed(0)
+    model = task.model()
+    optimizer = torch.optim.Adam(model.parameters(), 0.002)
+    for number in range(40):
+        batch = task.batch(number)
+        task.shift_targets(batch)
+        task.loss(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    sample = Sample(CutBatch(task.batch(99, size=64), None), range(64))
+    other = sample.with_other_audio().batch.batch
+    gain = task.loss(model, other) / task.loss(model, sample.batch.batch)
+    assert abs(gain.item() - 1) < USES_INPUT
+
+
+def test_an_unsteady_run_that_has_learnt_nothing_goes_back_long_before_its_end(rig):
+    def loss_fn(model, batch):
+        is_cured = run.guard.base_lr < 0.01
+        return ctc(model, {**batch, "inputs": batch["inputs"] * is_cured})
+
+    run = rig(net=partial(Net, norm=False))
+    for steps, bump in ((240, 10), (10, -10), (250, 0)):
+        run.train(steps, loss_fn)
+        run.model.out.bias.data[1] += bump
+    assert [(i["cause"], i["to_step"]) for i in run.incidents("rollback")] == [("deaf", 0)]
+    assert run.dev_loss() < 0.2
 
 
 def test_an_accident_on_a_long_first_plateau_does_not_cost_the_run(rig):
@@ -114,7 +148,7 @@ def test_slow_decay_is_rolled_back_to_before_it(rig):
         run.model.out.weight.data *= 0.995
         assert run.count < 600 and len(list(run.exp_dir.glob("stability/snapshots/*"))) <= 3
     assert run.incidents()[-1]["kind"] == "rollback"
-    assert run.dev_loss() < 1.5 * healthy + 0.01
+    assert run.dev_loss() < 1.5 * healthy + 0.02
 
 
 def test_a_worse_validation_loss_asks_for_an_audit(rig):

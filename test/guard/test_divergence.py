@@ -91,9 +91,9 @@ def test_a_lowered_rate_warms_up(rig):
 def test_what_a_lower_rate_does_not_cure_goes_further_back(rig):
     run = rig(snapshot_every=10, back_off=0.9)
     run.train(72)
-    fail_again(run, 4)
+    fail_again(run, 5)
     found = [(i["to_step"], i["base_lr"] < i["base_lr_before"]) for i in run.incidents("rollback")]
-    assert found == [(70, False), (70, True), (60, True), (50, True)]
+    assert found == [(70, False), (70, True), (60, True), (60, False), (60, True)]
     run.train(20)
     assert list(run.exp_dir.glob("stability/snapshots/best-*-70.pt"))
 
@@ -108,6 +108,21 @@ def test_a_fault_that_lasts_a_while_leaves_the_rate_as_it_was(rig, optimizer, lr
     run.train_epochs(4, 100, shrink)
     assert all(i["to_step"] >= 200 for i in run.incidents("rollback")) and run.guard.base_lr == lr
     assert run.params["batch_idx_train"] == 400 and run.dev_loss() < 0.02
+
+
+def test_a_fault_that_outlasts_a_rollback_is_not_held_against_the_rate(rig):
+    def keeps_killing(run):
+        if 140 <= run.count < 150:
+            kill_layer(run)
+
+    run = rig(net=NO_NORM)
+    run.train(139)
+    while run.guard.rollbacks < 2:
+        keeps_killing(run)
+        run.step()
+        assert run.count < 250
+    run.train(100)
+    assert (run.guard.rollbacks, run.guard.base_lr) == (2, 0.01) and run.dev_loss() < 0.05
 
 
 def test_a_runaway_that_is_caught_early_is_cut_where_it_stands(rig):

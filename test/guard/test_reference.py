@@ -101,6 +101,15 @@ def test_a_run_that_has_learnt_next_to_nothing_is_not_sound(rig):
         rig(lr=1e-7, net=NO_NORM).train_epochs(3, 100)
 
 
+def test_a_run_that_has_learnt_only_a_little_is_not_called_sound(rig, caplog):
+    def mostly_guesses(model, batch):
+        return ctc(model, batch)[0] + 10 * batch["supervisions"]["num_frames"].sum()
+
+    caplog.set_level(logging.INFO)
+    rig(net=NO_NORM).train_epochs(2, 30, loss_fn=mostly_guesses)
+    assert "ALMOST NO USE OF ITS AUDIO" in caplog.text and "are sound" not in caplog.text
+
+
 class OtherInEvalMode(Net):
     """As icefall's reworked Conformer in its warm-up: only training scales a branch down."""
 

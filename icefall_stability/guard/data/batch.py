@@ -179,8 +179,10 @@ class Sample(NamedTuple):
         batch, audio = self.batch, self.batch.inputs
         if audio is None or audio.dim() < 2 or "supervisions" not in batch.batch:
             return None
-        # Another cut's, backwards, and halved for a loss that no order would change.
-        other = (audio.roll(1, 0).flip(1) / 2).to(audio.dtype)
+        # Another cut's, and backwards in case the batch has only one. It is a little softer too,
+        # or a loss with no targets would not change. Much softer audio would upset even a model
+        # that has learnt nothing of the words.
+        other = (0.9 * audio.roll(1, 0).flip(1)).to(audio.dtype)
         return Sample(batch.with_inputs(other), self.rows)
 
 

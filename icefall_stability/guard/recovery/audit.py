@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -102,7 +103,7 @@ class Auditor:
             self.best_is_lost = True
             return recorded
         if not training:
-            state.best_losses = replace(best, latest=())
+            state.best_losses = best.on_reference()
         return self._against(present, best)
 
     def compare_snapshot(self, snapshot: Snapshot) -> Comparison | None:
@@ -143,15 +144,24 @@ class Auditor:
         latest = [s.at_most(ROWS) for s in list(self._latest)[-self._since_save :] if thorough]
         tested = list(samples) if thorough else list(samples)[:JUMP_BATCHES]
         swapped = {key: other for key in tested if (other := samples[key].with_other_audio())}
+        latest_swapped = [other for sample in latest if (other := sample.with_other_audio())]
+        if len(latest_swapped) < len(latest):  # they could not be paired
+            latest_swapped = []
 
-        losses = iter(scorer.losses([*samples.values(), *swapped.values(), *latest], training))
+        every = [*samples.values(), *swapped.values(), *latest, *latest_swapped]
+        losses = iter(scorer.losses(every, training))
         own = Losses(
             reference=dict(zip(samples, losses)),
             with_other_audio=dict(zip(swapped, losses)),
-            latest=[list(losses)],
+            latest=[list(islice(losses, len(latest)))],
+            latest_with_other_audio=[list(losses)],
         )
         gathered = ranks.gather(own)
-        return replace(gathered[0], latest=[theirs.latest[0] for theirs in gathered])
+        return replace(
+            gathered[0],
+            latest=[theirs.latest[0] for theirs in gathered],
+            latest_with_other_audio=[theirs.latest_with_other_audio[0] for theirs in gathered],
+        )
 
     def _measure_snapshot(
         self, snapshot: Snapshot | None, thorough: bool = False, training: bool = False

@@ -80,7 +80,7 @@ class Monitor:
         comparison = self._auditor.compare(thorough=thorough)
         # Near a loss of zero, any harder batch multiplies both the loss and the gradient norm.
         norm_grows = alarms.norm_has_grown() and not comparison.is_mild
-        limit = damage.limit(is_final, norm_grows)
+        limit = damage.UNSOUND if is_final or state.is_damaged else damage.SUSPECT
         excess = self._excess(comparison, state.lr, is_final)
         looks_worse = comparison.ratio > limit or comparison.has_gone_deaf
         ends_deaf = is_final and damage.is_deaf(comparison, state.progress.updates)
@@ -114,9 +114,9 @@ class Monitor:
             suspicion.screening_limit = None  # the model has not been fitting that data after all
         state.was_suspect = True
         before = suspicion.spent
-        suspicion.spent += damage.cost(audit.excess, audit.norm_grows)
+        suspicion.spent += damage.cost(audit.excess, audit.norm_grows, suspicion.since)
         if suspicion.spent >= 1 or not can_wait:
-            return damage.failure(suspicion, comparison, audit.norm_grows)
+            return damage.failure(suspicion, comparison, audit.norm_grows, state.best)
 
         is_halfway = before < 0.5 <= suspicion.spent
         if (is_first or is_halfway) and (best := state.best_snapshot):
@@ -139,7 +139,7 @@ class Monitor:
             return
         if is_best:
             present = audit.comparison.present if audit else Losses()
-            state.best, state.best_losses = state.progress.updates, replace(present, latest=())
+            state.best, state.best_losses = state.progress.updates, present.on_reference()
         state.snapshot_is_due = False
         ratio = 1.0 if is_best else audit.comparison.ratio if audit else math.inf
         new = Snapshot(
@@ -170,7 +170,7 @@ class Monitor:
             audit.finding,
             alarms.norm_has_grown(),
         )
-        if comparison.ratio < damage.AS_GOOD and math.isfinite(alarms.lowest_norm):
+        if comparison.ratio <= 1 and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
         if damage.is_deaf(comparison, updates) and state.was_suspect:

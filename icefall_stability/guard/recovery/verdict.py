@@ -73,7 +73,7 @@ class Verdict:
         self._given = events.Finished(
             step,
             ratio=audit.comparison.ratio if audit else None,
-            ignores_input=bool(audit and audit.comparison.ignores_input),
+            ignores_input=bool(audit and damage.has_learnt_little(audit.comparison)),
             forgotten=state.forgotten * (audit.comparison.ratio if audit and forgot else 1),
             dev_loss=self._dev_loss_remark(),
             quarantined=str(state.quarantine),

@@ -1,6 +1,8 @@
 """Read an audit's losses: how do the present weights compare with the best snapshot's?
 
-Every ratio is a median over batches, so a few odd batches decide nothing.
+Every ratio is a median over batches, so a few odd batches decide nothing. The *gain* of some
+weights is their loss with other audio, divided by that with the right audio. It is 1 for a model
+that knows no more than how often each token comes, whatever its loss.
 """
 
 from __future__ import annotations
@@ -31,6 +33,12 @@ class Losses:
     """The same for some of these batches, with their audio swapped."""
     latest: Sequence[Sequence[float]] = ()
     """For each rank, on its latest batches, if they were measured."""
+    latest_with_other_audio: Sequence[Sequence[float]] = ()
+    """The same with their audio swapped, where it can be."""
+
+    def on_reference(self) -> Losses:
+        """The part that still holds once the run has moved on."""
+        return Losses(reference=self.reference, with_other_audio=self.with_other_audio)
 
 
 class Comparison:
@@ -53,30 +61,30 @@ class Comparison:
         # What there was to learn. One wild batch can have spoilt the run's highest loss.
         with_other_audio = filter(math.isfinite, best.with_other_audio.values())
         self._scale = abs(_median(with_other_audio, default=highest_loss))
-        self._needs_no_input = abs(self._own) <= NEGLIGIBLE * highest_loss
+        needs_no_input = abs(self._own) <= NEGLIGIBLE * highest_loss
         self._negligible = NEGLIGIBLE * self._scale
+        self.gain = None if needs_no_input else self._gain_on_reference(present)
+        """That of the present weights, if it can be measured and says anything."""
+        self._best_gain = self._gain_on_reference(best)
 
         ratios = (self._ratio(present.reference[key], best.reference[key]) for key in keys)
         self.ratio = _median(ratios, default=1.0)
         """The present loss on the reference, divided by the best's."""
-        if self.ignores_input or self.has_gone_deaf:
-            # However low their loss, such weights are worse by the gain that they have lost.
-            gain, best_gain = self._gain_from_input(present), self._gain_from_input(best)
-            if gain and best_gain:
-                is_cut_off = gain == 1 != best_gain
-                self.ratio = math.inf if is_cut_off else max(self.ratio, best_gain / max(gain, 1))
+        if self.gain and self._best_gain:
+            if self.gain == 1 != self._best_gain:  # no audio reaches the output any more
+                self.ratio = math.inf
+            elif self.has_gone_deaf:  # however low their loss, they are worse by the gain they lost
+                self.ratio = max(self.ratio, self._best_gain / max(self.gain, 1))
 
     @property
     def ignores_input(self) -> bool:
         """Whether the present weights know no more than how often each token comes."""
-        gain = self._gain_from_input(self.present)
-        return gain is not None and abs(gain - 1) < USES_INPUT and not self._needs_no_input
+        return self.gain is not None and abs(self.gain - 1) < USES_INPUT
 
     @property
     def best_has_learnt(self) -> bool:
         """Whether the best weights have learnt anything of the reference, as far as is known."""
-        gain = self._gain_from_input(self.best)
-        return gain is None or gain > 1 + USES_INPUT
+        return self._best_gain is None or self._best_gain > 1 + USES_INPUT
 
     @property
     def has_gone_deaf(self) -> bool:
@@ -84,10 +92,21 @@ class Comparison:
 
         A ruined model goes on training, and soon gains a few percent from its audio again.
         """
-        gain, best_gain = self._gain_from_input(self.present), self._gain_from_input(self.best)
-        if gain is None or self._needs_no_input or not self.best_has_learnt:
-            return False
-        return self.ignores_input or gain < math.sqrt(best_gain or 1)
+        is_deaf = self.ignores_input or _is_far_less(self.gain, self._best_gain)
+        return is_deaf and self.best_has_learnt
+
+    @property
+    def has_outgrown_best(self) -> bool:
+        """Whether the present weights have learnt far more of the latest batches than the best
+        ever had of the reference."""
+        return _is_far_less(self._best_gain, self._gain_on_latest(self.present))
+
+    @property
+    def latest_is_foreign(self) -> bool:
+        """Whether what the best weights have learnt is of little use on the latest batches. It is
+        so with shifted transcripts or other features, and not with data that is only harder."""
+        gain = self._gain_on_latest(self.best)
+        return gain is None or _is_far_less(gain, self._best_gain)
 
     @property
     def is_mild(self) -> bool:
@@ -105,9 +124,8 @@ class Comparison:
         return [n for n, level in enumerate(levels) if self.is_unfamiliar(level)]
 
     def fits_latest_better(self) -> bool:
-        """Whether the present weights beat the best on the unfamiliar batches, or else on all."""
-        ranks = self.unfamiliar_ranks() or range(len(self.best.latest))
-        pairs = (p for n in ranks for p in zip(self.present.latest[n], self.best.latest[n]))
+        """Whether the present weights beat the best on the latest batches."""
+        pairs = self._in_question(self.present.latest, self.best.latest)
         return _median((self._ratio(ours, theirs) for ours, theirs in pairs), default=1.0) < 1
 
     def screening_limit(self) -> float:
@@ -115,9 +133,25 @@ class Comparison:
         level = _median(loss for n in self.unfamiliar_ranks() for loss in self.best.latest[n])
         return (self._usual + level) / 2
 
-    def _gain_from_input(self, losses: Losses) -> float | None:
-        """The loss with other audio, divided by that with the right audio."""
-        pairs = [(other, losses.reference[key]) for key, other in losses.with_other_audio.items()]
+    def _in_question(
+        self, first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]
+    ) -> list[tuple[float, float]]:
+        """Two losses of each latest batch: of the unfamiliar ranks, or else of all."""
+        unfamiliar = self.unfamiliar_ranks()
+        pairs: list[tuple[float, float]] = []
+        for rank, losses in enumerate(zip(first, second)):
+            if rank in unfamiliar or not unfamiliar:
+                pairs += zip(*losses)
+        return pairs
+
+    def _gain_on_reference(self, losses: Losses) -> float | None:
+        swapped = losses.with_other_audio
+        return self._median_gain((swapped[key], losses.reference[key]) for key in swapped)
+
+    def _gain_on_latest(self, losses: Losses) -> float | None:
+        return self._median_gain(self._in_question(losses.latest_with_other_audio, losses.latest))
+
+    def _median_gain(self, pairs: Iterable[tuple[float, float]]) -> float | None:
         gains = [self._ratio(other, own) for other, own in pairs if math.isfinite(other + own)]
         return median(gains) if gains else None
 
@@ -126,6 +160,11 @@ class Comparison:
         if not math.isfinite(other):
             return 1.0
         return 1 + (loss - other) / (abs(other) + self._negligible or 1.0)
+
+
+def _is_far_less(gain: float | None, other: float | None) -> bool:
+    """Whether a gain is nearer to none at all than to the other, on a log scale."""
+    return gain is not None and other is not None and other > 1 and gain < math.sqrt(other)
 
 
 def _median(values: Iterable[float], default: float = 0.0) -> float:

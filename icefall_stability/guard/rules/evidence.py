@@ -148,6 +148,8 @@ class Failure(NamedTuple):
     """The loss on the reference divided by the best snapshot's, if an audit has found it."""
     from_the_start: bool = False
     """The run has never learnt anything, so no later snapshot is better than its first."""
+    ruins_pretrained: bool = False
+    """The run began from a trained model, and no update has improved on that."""
     stops: bool = False
     """Going back would not help, so the run stops as it is."""
     obstacle: Obstacle | None = None

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ...events import Cause
 from ..config import GuardConfig
+from .alarms import JUMP_BATCHES
+from .damage import RECHECK
 from .evidence import Failure, Obstacle
 from .ledger import Ledger, Rollback
 from .retention import Snapshot
@@ -61,7 +63,7 @@ def plan_rollback(
     (100, 0.04, 0.01)
     """
     earlier = [r for r in ledger.tries if r.cause not in _NEVER_THE_RATE]
-    recurs = bool(earlier) and lasted > 0 and began_at <= earlier[-1].failed_at + SAME_POINT
+    recurs = bool(earlier) and lasted > 0 and _recurs(began_at, earlier[-1])
     rate_is_cause, snapshot_is_cause = failure.shows_rate or recurs, False
     if failure.cause in _NEVER_THE_RATE:
         rate_is_cause = False
@@ -74,9 +76,8 @@ def plan_rollback(
     base_lr = ledger.base_lr
     if rate_is_cause:
         times = 2 if failure.shows_rate or lasted <= QUICK else 1
-        never_trained = recurs and earlier[-1].returned_to == 0
-        if never_trained and failure.cause is Cause.DEAF and lasted <= QUICK:
-            times = 3  # a fine-tuning that dies from its first weights is harmed by a quarter too
+        if failure.ruins_pretrained:
+            times *= 2  # it is harmed by a rate that it just survives, and not by too low a one
         base_lr = lowered(ledger, config, times)
 
     if rate_is_cause or failure.cause is Cause.DEAF:
@@ -118,6 +119,17 @@ def lowered(ledger: Ledger, config: GuardConfig, times: int) -> float:
     """The next ``base_lr``. At the floor it is no lower than the present one."""
     base_lr = float(f"{ledger.base_lr * config.back_off**times:.12g}")
     return max(base_lr, config.min_base_lr or ledger.asked_lr * LOWEST_LR_SHARE)
+
+
+def _recurs(began_at: int, last: Rollback) -> bool:
+    """Whether this is a second failure, and no further on than the last.
+
+    If it comes at once, to weights that had lasted longer before, the same fault is still going
+    on. An alarm is a few batches late, so a smaller difference says nothing.
+    """
+    is_at_once = began_at - last.returned_to < RECHECK
+    is_sooner = began_at + JUMP_BATCHES < last.failed_at
+    return began_at <= last.failed_at + SAME_POINT and not (is_at_once and is_sooner)
 
 
 def _last_good(snapshots: Sequence[Snapshot], failure: Failure) -> Snapshot | None:
