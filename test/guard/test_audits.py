@@ -318,7 +318,7 @@ def test_finish_refuses_unsound_weights_and_leaves_the_last_good_ones(run):
 
 def test_the_verdict_is_logged_once_and_is_no_incident(run, caplog):
     with caplog.at_level(logging.INFO):
-        run.train_epochs(2, 5)
+        run.train_epochs(2, 25)
         run.guard.finish()
     (verdict,) = (line for line in caplog.messages if "verdict" in line)
     assert "sound" in verdict and verdict.endswith("epoch-2.pt") and not run.incidents()

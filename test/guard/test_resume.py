@@ -74,10 +74,10 @@ def test_a_back_off_after_the_last_checkpoint_survives(rig):
     first = rig(scheduler=Eden)
     first.train(5)
     checkpoint = first.checkpoint()
-    fail_again(first, 2, lasting=1)
+    fail_again(first, 3, lasting=1)
     first.step()
     second = rig(first.exp_dir, scheduler=Eden, checkpoint=checkpoint)
-    assert (second.guard.base_lr, second.guard.rollbacks) == (0.0025, 2)
+    assert (second.guard.base_lr, second.guard.rollbacks) == (0.0025, 3)
     assert second.scheduler.base_lrs == [0.00125, 0.0025]
     assert rig(first.exp_dir).guard.base_lr == 0.01  # a fresh start is a new run
 
