@@ -43,6 +43,16 @@ def run(rank, args):
     ("params, model, optimizer, scheduler, scaler, sampler):\n", "params, model, optimizer, "
      'scheduler, scaler, sampler):\n    if os.environ["RANK"] != "0":\n        return\n'),
     (
+        '\n\nif __name__ == "__main__":',
+        """
+    if args.world_size > 1:  # gloo's threads can abort a process that exits without this
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":""",
+    ),
+    (
         "    run(get_parser().parse_args())",
         """    args = get_parser().parse_args()
     if args.world_size > 1:
