@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -105,6 +106,9 @@ def _die_with_parent() -> None:
 
 
 def _run_in_group(work: Callable[[], None], store: Any, this_rank: int, size: int) -> None:
+    # torch's optimizers import this, and it would then hold the group for good. gloo's threads
+    # would outlive the work, and can abort the process as it exits.
+    importlib.import_module("torch.distributed.nn")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=this_rank, world_size=size)
     work()

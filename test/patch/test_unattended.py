@@ -20,6 +20,8 @@ pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="ne
 
 AS_ICEFALL_STARTS = varied(
     ("import torch\n", "import os\nimport torch\nimport torch.multiprocessing as mp\n"),
+    # An optimizer would import this later, and it would then keep the group's threads alive.
+    ("import os\n", "import os\nimport torch.distributed.nn\n"),
     ("    return parser", '    parser.add_argument("--world-size", type=int)\n    return parser'),
     ("    fix_random_seed(7)\n", "    fix_random_seed(7)\n    params.pid = os.getpid()\n"),
     ("nn.Dropout(0.1)", "nn.Identity()"),
