@@ -139,6 +139,35 @@ def test_bad_data_late_in_the_run_stops_it_too(run, share, rollbacks):
     assert run.guard.rollbacks <= rollbacks and run.guard.quarantined
 
 
+def test_two_wholly_bad_batches_do_not_stop_a_young_run(run):
+    run.train(3)
+    for number in (50, 51):
+        assert not run.step(nan_input(make_batch(number, size=16), list(range(16)))).applied
+    assert all(step.applied for step in run.train(20)) and len(run.guard.quarantined) == 32
+
+
+def test_a_model_that_comes_to_fail_on_most_cuts_is_rolled_back(run):
+    """The cuts without token 1 work as before, so at first sight the others are bad."""
+
+    def loss_fn(model, batch):
+        loss = ctc(model, batch)[0]
+        has_token = any(1 in text for text in batch["supervisions"]["text"])
+        return loss * torch.inf if has_token and model.out.weight[1].norm() < 0.3 else loss
+
+    run.train(30, loss_fn)
+    run.model.out.weight.data[1] = 0
+    run.train(40, loss_fn)
+    assert run.guard.rollbacks == 1 and not run.guard.quarantined
+
+
+def test_a_run_with_no_cut_left_does_not_idle_on(rig):
+    run = rig(max_bad_share=1)
+    run.train(3)
+    with pytest.raises(TrainingAborted, match="No cut was left to train on"):
+        for number in range(100, 200):
+            run.step(nan_input(make_batch(number), list(range(8))))
+
+
 def test_a_few_percent_of_bad_cuts_never_stop_the_run(run):
     expected = set()
     for number in range(150):

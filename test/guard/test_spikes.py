@@ -20,6 +20,15 @@ def test_rejected_step_leaves_no_trace(run):
     assert run.step().applied and [i["kind"] for i in run.incidents()] == ["spike"]
 
 
+@pytest.mark.parametrize("factor, applied", [(40, True), (1000, False)])
+def test_a_clipper_is_left_to_deal_with_a_lesser_spike(rig, factor, applied):
+    plain, clipped = rig(), rig(clip_running=2.0)
+    for run in (plain, clipped):
+        run.train(20)
+    assert not plain.step(loss_fn=times(factor)).applied
+    assert clipped.step(loss_fn=times(factor)).applied == applied
+
+
 def test_long_batches_among_short_ones_are_no_spikes(rig):
     run = rig(lr=1e-4)
     for _ in range(12):
