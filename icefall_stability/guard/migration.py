@@ -58,7 +58,7 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
                 "buffers": {},
             },
         },
-        "counts": old["tally"],
+        "counts": {key: value for key, value in old["tally"].items() if key != "clean_steps"},
         "rates": {
             "first_group_lr_ratio": rates["anchor"],
             "last_lr_ratio": rates["last_lr"],

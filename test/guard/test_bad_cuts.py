@@ -129,14 +129,21 @@ def test_mostly_bad_data_stops_early(run, spoil, size):
     assert run.guard.rollbacks == 0 and run.is_finite()
 
 
-@pytest.mark.parametrize("share, rollbacks", [(0.3, 0), (0.6, 1)])
-def test_bad_data_late_in_the_run_stops_it_too(run, share, rollbacks):
+@pytest.mark.parametrize("share", [0.3, 0.6])
+def test_bad_data_late_in_the_run_stops_it_too(run, share):
     run.train(30)
     with pytest.raises(TrainingAborted, match="Too many cuts are bad"):
         for number in range(100, 160):
             bad = (torch.rand(16) < share).nonzero().flatten().tolist()
             run.step(make_unalignable(make_batch(number, size=16), bad))
-    assert run.guard.rollbacks <= rollbacks and run.guard.quarantined
+    assert run.guard.rollbacks == 0 and run.guard.quarantined
+
+
+def test_a_short_stretch_of_mostly_bad_cuts_costs_only_those_cuts(run):
+    run.train(100)
+    for number in range(200, 206):
+        assert run.step(make_unalignable(make_batch(number), range(1, 7))).applied
+    assert run.guard.rollbacks == 0 and len(run.guard.quarantined) == 6 * 6
 
 
 def test_two_wholly_bad_batches_do_not_stop_a_young_run(run):
@@ -147,17 +154,29 @@ def test_two_wholly_bad_batches_do_not_stop_a_young_run(run):
 
 
 def test_a_model_that_comes_to_fail_on_most_cuts_is_rolled_back(run):
-    """The cuts without token 1 work as before, so at first sight the others are bad."""
+    """Three cuts of each batch work as before, so at first sight the other cuts are bad."""
 
     def loss_fn(model, batch):
         loss = ctc(model, batch)[0]
-        has_token = any(1 in text for text in batch["supervisions"]["text"])
-        return loss * torch.inf if has_token and model.out.weight[1].norm() < 0.3 else loss
+        fails = any(name[-1] not in "014" for name in ids(batch))
+        return loss * torch.inf if fails and model.embed.bias[1] == 0 else loss
 
     run.train(30, loss_fn)
-    run.model.out.weight.data[1] = 0
-    run.train(40, loss_fn)
+    run.model.embed.bias.data[1] = 0
+    run.train(10, loss_fn)
     assert run.guard.rollbacks == 1 and not run.guard.quarantined
+
+
+def test_a_loss_that_comes_to_fail_on_some_cuts_has_them_named(run):
+    """As when a recipe goes over from CTC to MMI. The batch before would now fail too."""
+
+    def loss_fn(model, batch):
+        fails = any(name.endswith("-3") for name in ids(batch))
+        return ctc(model, batch)[0] * (torch.inf if fails else 1)
+
+    run.train(30)
+    assert all(step.applied for step in run.train(5, loss_fn))
+    assert run.guard.quarantined == {f"{number}-3" for number in range(31, 36)}
 
 
 def test_a_run_with_no_cut_left_does_not_idle_on(rig):

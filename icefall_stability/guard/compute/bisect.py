@@ -101,7 +101,10 @@ class _Search:
         unfinished = len(failing) + len(clean) < len(rows)
         if clean:  # a cut can fail alone and be fine in company: an empty transcript, say
             failing = [row for row in failing if self._try(sorted([row, clean[0]]))[1]]
-        report.model_works_on_other_cuts = bool(clean) or self._last_good_batch_works()
+        report.model_works_on_other_cuts = bool(clean)
+        if len(failing) > len(clean) and self._last_good_batch:
+            # A spoilt model can still work on a few cuts, but hardly on all that it used to.
+            report.model_works_on_other_cuts = self._works_on(self._last_good_batch)
         report.passes_with_smaller_weights = (
             report.model_works_on_other_cuts and self._weights_are_at_fault(failing, clean[:1])
         )
@@ -208,8 +211,8 @@ class _Search:
                     groups.append((half, found, result.error))
                 else:
                     clean += half
-            has_control = self._last_good_batch is not None
-            if group is rows and not clean and has_control and not self._last_good_batch_works():
+            control = self._last_good_batch
+            if group is rows and not clean and control and not self._works_on(control.at_most(2)):
                 return rows, []  # it is the model: do not try every cut
         return sorted(failing), clean
 
@@ -236,11 +239,8 @@ class _Search:
         with shrunk(self._forward.model):
             return any(not self._try(sorted([row, *company]))[1] for row in overflowing)
 
-    def _last_good_batch_works(self) -> bool:
-        if self._last_good_batch is None:
-            return False
-        batch, rows = self._last_good_batch
-        return not self._try(rows[:2], batch)[1]
+    def _works_on(self, sample: Sample) -> bool:
+        return not self._try(sample.rows, sample.batch)[1]
 
     def _locate(self, rows: Sequence[int]) -> tuple[str, str | None]:
         """The module in which the first non-finite value arises: its name, and words for it."""

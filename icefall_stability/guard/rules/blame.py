@@ -12,9 +12,7 @@ from ..config import GuardConfig
 from .evidence import Failure, Gradient, Rejection
 
 FEW_CUTS = 3
-"""So few cuts can be most of a small batch and still be the ones at fault."""
-DATA_PROVEN_AFTER = 10
-"""After so many clean steps, many failing cuts at once point to the model and not to the data."""
+"""So few cuts can be the whole of a small batch and still be the ones at fault."""
 FAILURE_WINDOW = 20
 """Steps over which scattered failures are counted."""
 IDLE_STEPS = 50
@@ -31,7 +29,6 @@ MIN_BAD_STEPS = 2.5
 class FailureCounts:
     """Recent trouble. A rollback clears it."""
 
-    clean_steps: int = 0
     failures: tuple[bool, ...] = ()
     """For each recent step that could tell: whether the model failed."""
     spikes_in_a_row: int = 0
@@ -75,9 +72,6 @@ class _Blame(NamedTuple):
     """Where a step's failing cuts point."""
 
     cuts: bool = False
-    cuts_could_be: bool = False
-    """The model works on other cuts, and the rest of the step is sane."""
-    spoils_step: bool = False
     model: bool = False
 
 
@@ -94,7 +88,7 @@ def judge_batch(
     if found.reports:
         if any(report.weights_non_finite for report in found.reports):
             return Verdict(failure=Failure(Cause.WEIGHTS, found.module))
-        blame = _blame(found, counts, context)
+        blame = _blame(found, context)
     _count(found, counts, blame, context)
     overflow = not math.isfinite(found.norm)
 
@@ -102,14 +96,14 @@ def judge_batch(
         rank, report = next((n, r) for n, r in enumerate(found.reports) if r.raised)
         return Verdict(bug=f"The loss raised on every cut of rank {rank}: {report.error}")
     if found.reports and _too_many_bad_cuts(found, counts, blame, config.max_bad_share):
-        return Verdict(failure=Failure(Cause.CUTS, stops=True), blames_cuts=blame.cuts_could_be)
+        return Verdict(failure=Failure(Cause.CUTS, stops=True), blames_cuts=blame.cuts)
     if (found.scale_after_overflow if overflow else found.scale) < COLLAPSED_BELOW:
         return Verdict(failure=Failure(Cause.SCALE))
-    if blame.spoils_step:
+    if blame.model:
         out_of_range = _is_out_of_range(found)
         if counts.outage % FAILURE_WINDOW:  # once in each window the device is tested again
             return Verdict(rejected=Rejection.DEVICE)
-        if blame.model and _keeps_failing(counts.failures, context, config.patience):
+        if _keeps_failing(counts.failures, context, config.patience):
             cause = Cause.PRECISION if out_of_range else Cause.NON_FINITE
             return Verdict(failure=Failure(cause, found.module))
         return Verdict(rejected=Rejection.PRECISION if out_of_range else Rejection.NON_FINITE)
@@ -125,29 +119,16 @@ def judge_batch(
     return Verdict(blames_cuts=blame.cuts)
 
 
-def _blame(found: Gradient, counts: FailureCounts, context: Context) -> _Blame:
+def _blame(found: Gradient, context: Context) -> _Blame:
+    """The cuts are at fault if the model works on others, and the rest of the step is sane."""
     reports = found.reports
     failing = sum(len(r.failing_cuts) for r in reports)
     others = found.cuts + sum(r.raised + r.unsearched for r in reports)
-    fine_ranks = sum(r.clean > 0 and not r.failing_cuts for r in reports)
-    minority = failing <= others or (len(reports) > 1 and 2 * fine_ranks >= len(reports))
-
     exploding = any(r.passes_with_smaller_weights for r in reports)
     rest_is_sane = not (context.is_spike or context.loss_is_wild or exploding)
-    could_be = rest_is_sane and all(r.model_works_on_other_cuts for r in reports if r.failing_cuts)
-    cuts = could_be and (minority or failing <= FEW_CUTS)
-    out_of_range = _is_out_of_range(found)
-    spoils_step = out_of_range or (failing > 0 and not cuts)
-    # Many bad cuts beside sane ones are bad data, unless the batches have been clean so far.
-    # Then the model gets one rollback, after which the count of clean steps starts again.
-    data_is_unproven = counts.clean_steps < DATA_PROVEN_AFTER
-    bad_data = data_is_unproven and found.cuts > 0 and could_be and not out_of_range
-    return _Blame(
-        cuts=cuts,
-        cuts_could_be=could_be,
-        spoils_step=spoils_step,
-        model=spoils_step and not bad_data,
-    )
+    model_works = all(r.model_works_on_other_cuts for r in reports if r.failing_cuts)
+    cuts = model_works and rest_is_sane and (others > 0 or failing <= FEW_CUTS)
+    return _Blame(cuts=cuts, model=_is_out_of_range(found) or (failing > 0 and not cuts))
 
 
 def _count(found: Gradient, counts: FailureCounts, blame: _Blame, context: Context) -> None:
@@ -162,7 +143,6 @@ def _count(found: Gradient, counts: FailureCounts, blame: _Blame, context: Conte
 
     if blame.model or (found.cuts and math.isfinite(found.norm)):
         counts.failures = (*counts.failures[1 - FAILURE_WINDOW :], blame.model)
-    counts.clean_steps += found.cuts > 0 and not lost
     counts.spikes_in_a_row = counts.spikes_in_a_row + 1 if context.is_spike else 0
     counts.errors_in_a_row = counts.errors_in_a_row + 1 if raised else 0
     is_idle = not (found.cuts or counts.outage or context.may_idle)
