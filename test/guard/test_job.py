@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from datetime import timedelta
@@ -164,6 +165,28 @@ def test_a_hang_is_reported_once_and_the_run_goes_on(rig):
     assert (hang["rank"], hang["phase"]) == (0, "step") and "3-1" in hang["cuts"]
     with open(hang["stack"]) as stack:
         assert "the_slow_line" in stack.read()
+
+
+FINISHES = """
+import atexit, sys, threading
+atexit.register(lambda: print(*(thread.name for thread in threading.enumerate())))
+
+import torch
+from icefall_stability import Guard
+
+model = torch.nn.Linear(2, 1)
+guard = Guard(model, torch.optim.Adam(model.parameters(), 1e-6), exp_dir=sys.argv[1])
+guard.step(torch.ones(4, 2), lambda model, batch: model(batch).square().sum())
+guard.finish()
+print(*(thread.name for thread in threading.enumerate()))
+"""
+
+
+def test_the_watchdog_ends_before_python_does(tmp_path):
+    """Or it may be freeing a batch just then, which aborts a run that has finished."""
+    command = [sys.executable, "-c", FINISHES, tmp_path]
+    before_exit, at_exit = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    assert "stability-watchdog" in before_exit and "stability-watchdog" not in at_exit
 
 
 def rank_1_hangs(exp_dir, rank, frozen):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import itertools
 import json
@@ -46,8 +47,9 @@ _TIME_TO_EXIT = _TIME_TO_REPORT + DELIVERY_TIME
 _EXIT_CODE = 124
 """As from the ``timeout`` command."""
 _BUSY = ".busy"
-_NEVER = threading.Event()
-"""To wait on. A program that replaces ``time.sleep`` must not speed up the watchdog."""
+_THREAD = "stability-watchdog"
+_EXITING = threading.Event()
+"""Also to wait on: a program that replaces ``time.sleep`` must not speed up the watchdog."""
 _COLLECTIVES = re.compile(r"torch\.distributed\.|icefall_stability\.(distributed|.*\.reducer)$")
 
 
@@ -111,7 +113,7 @@ class Watchdog:
             tick = min(self._config.hang_timeout or math.inf, self._longest_wait, 10.0) / 10
             self._tell_sentry(starts=self._exits or bool(self._config.hang_timeout))
             about = (weakref.ref(self), tick)
-            threading.Thread(None, _watch, "stability-watchdog", about, daemon=True).start()
+            threading.Thread(None, _watch, _THREAD, about, daemon=True).start()
 
     def _tell_sentry(self, starts: bool) -> None:
         if starts and not self._sentry:
@@ -165,7 +167,7 @@ class Watchdog:
         else:
             self._emit(hung)
         if self._world_size > 1:
-            _NEVER.wait(min(_TIME_TO_REPORT, seconds))
+            _EXITING.wait(min(_TIME_TO_REPORT, seconds))
         if waits and self._place is place:
             self._name_the_silent(hung)
         if self._exits and self._place is place:
@@ -204,4 +206,15 @@ def _watch(reference: weakref.ref[Watchdog], tick: float) -> None:
             reported = True
             watchdog._report(place, pause)
         del watchdog
-        _NEVER.wait(tick)
+        if _EXITING.wait(tick):
+            return
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A watchdog can hold the last reference to a batch. If it frees a tensor while Python shuts
+    down, the process aborts."""
+    _EXITING.set()
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join(_TIME_TO_EXIT)
