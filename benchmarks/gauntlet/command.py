@@ -91,7 +91,7 @@ def main():
     parser.add_argument(
         "loops", nargs="*", default=[*UNGUARDED, "guard"], help="any other name is a guard too"
     )
-    parser.add_argument("--seeds", type=int, nargs=2, default=[20000, 20300], help="from, until")
+    parser.add_argument("--seeds", type=int, nargs=2, default=[20300, 20600], help="from, until")
     parser.add_argument("--checkout", help="run the guard of another checkout")
     parser.add_argument("--work-dir", type=Path, default=Path("build/an4"), help="for features")
     parser.add_argument("--results", type=Path, default=Path("build/gauntlet"))
