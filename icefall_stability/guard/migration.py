@@ -13,7 +13,9 @@ def migrate(state: Mapping[str, Any]) -> Mapping[str, Any]:
         state = _from_version_1(state)
     if state["version"] == 2:
         state = _from_version_2(state)
-    return state
+    # States of every version may hold this count, which no rule uses.
+    counts = {key: value for key, value in state["counts"].items() if key != "clean_steps"}
+    return {**state, "counts": counts}
 
 
 def migrate_ledger(ledger: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +60,7 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
                 "buffers": {},
             },
         },
-        "counts": {key: value for key, value in old["tally"].items() if key != "clean_steps"},
+        "counts": old["tally"],
         "rates": {
             "first_group_lr_ratio": rates["anchor"],
             "last_lr_ratio": rates["last_lr"],

@@ -177,3 +177,10 @@ def test_the_guard_counts_if_the_script_does_not(rig):
     for number in range(5):
         run.guard.step(make_batch(number), ctc)
     assert run.scheduler.batch == 4
+
+
+def test_a_state_with_a_count_of_clean_steps_loads(run):
+    run.train(3)
+    state = run.guard.state_dict()
+    run.guard.load_state_dict({**state, "counts": {**state["counts"], "clean_steps": 3}})
+    assert run.guard.state_dict()["counts"] == state["counts"]
