@@ -1,5 +1,6 @@
 """No dead model is let through, and a healthy one is not touched."""
 
+import copy
 import logging
 import math
 import random
@@ -15,7 +16,7 @@ from icefall_stability.guard.data.batch import CutBatch, Sample
 from icefall_stability.guard.rules import damage
 from icefall_stability.guard.rules.comparison import USES_INPUT, Comparison, Losses
 
-from .rig import Net, at, ctc, kill_layer, make_batch
+from .rig import Net, at, ctc, kill_layer, make_batch, shift_text
 
 
 def forget(run):
@@ -225,6 +226,36 @@ def test_a_model_that_dies_young_is_not_hidden_by_a_loss_whose_weight_rises(rig)
     kill_layer(run)
     with pytest.raises(TrainingAborted, match="The model is dead"):
         run.train_epochs(4, 100, loss_fn=loss_fn)
+
+
+def with_shifted_text(model, batch):
+    batch = copy.deepcopy(batch)
+    shift_text(batch)
+    return ctc(model, batch)
+
+
+def test_a_long_run_that_never_uses_its_audio_is_stopped_once(rig, monkeypatch):
+    monkeypatch.setattr(damage, "LONGEST_PLATEAU", 120)
+    run = rig()
+    with pytest.raises(TrainingAborted, match="does not depend on the audio") as stop:
+        run.train(400, with_shifted_text)
+    assert run.count == 150 and (run.guard.rollbacks, run.guard.base_lr) == (0, 0.01)
+    assert "these weights ignore the audio" in str(stop.value)
+
+    checkpoint = torch.load(stop.value.last_good_checkpoint, weights_only=False)
+    resumed = rig(checkpoint={**checkpoint, "count": run.count})
+    assert torch.equal(resumed.weights(), run.weights())
+    resumed.train(100, with_shifted_text)
+    resumed.train(200)
+    assert resumed.dev_loss() < 0.05 and not resumed.incidents("abort")
+
+
+def test_a_run_that_leaves_its_plateau_in_time_is_left_alone(rig, monkeypatch):
+    monkeypatch.setattr(damage, "LONGEST_PLATEAU", 200)
+    run = rig()
+    run.train(100, with_shifted_text)
+    run.train(200)
+    assert not run.incidents() and run.dev_loss() < 0.05
 
 
 def test_a_loss_that_needs_training_mode_is_audited_in_it(run):

@@ -158,6 +158,11 @@ class Monitor:
         alarms, updates = state.progress.alarms, state.progress.updates
         try:
             audit = self.examine(is_final=False)
+            # A routine audit swaps the audio of only a few batches, so a full one confirms this.
+            is_stuck = (
+                damage.is_stuck(audit.comparison, updates, state.last_audit)
+                and self.examine(is_final=True).comparison.ignores_input
+            )
         except Unreadable:  # training needs no snapshot, so it goes on
             logging.warning(f"Stability guard: an audit is put off, as {run.folder} is unreadable.")
             state.suspicion = state.suspicion or Suspicion(since=updates)
@@ -165,11 +170,8 @@ class Monitor:
             return None
         finally:
             alarms.raised, state.last_audit = False, updates
-        comparison, finding, norm_has_grown = (
-            audit.comparison,
-            audit.finding,
-            alarms.norm_has_grown(),
-        )
+        comparison, finding = audit.comparison, audit.finding
+        norm_has_grown = alarms.norm_has_grown()
         if comparison.ratio <= 1 and math.isfinite(alarms.lowest_norm):
             alarms.lowest_norm = alarms.norm.mean
 
@@ -178,6 +180,8 @@ class Monitor:
             return Failure(Cause.DEAF, from_the_start=not comparison.best_has_learnt)
         if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
             return self.damage_found(audit, can_wait=True)
+        if is_stuck:  # no snapshot is better, and nothing shows that the rate is the cause
+            return Failure(Cause.DEAF, stops=True)
 
         if state.is_damaged:
             run.emit(events.Cleared(state.progress.step, ratio=comparison.ratio))

@@ -106,15 +106,18 @@ def aborted(
     if next_lr:
         flags["--" + (params.lr_key or "base_lr").replace("_", "-")] = f"{next_lr:g}"
     why = _OBSTACLES[plan.obstacle].format(config=config, base_lr=ledger.base_lr)
-    at_start = checkpoint and not start_flags
+    remark = ""
+    if checkpoint and cause is Cause.DEAF and failure.stops:
+        remark = " (only to go on from: these weights ignore the audio)"
+    elif checkpoint and not start_flags:
+        remark = " (the weights that this run started from)"
     has_steps_left = cause not in (Cause.REJECTED, Cause.UNCHECKED)
     lines = [
         f"Training stopped at step {step}. {CAUSES[cause]}. {why}".strip(),
         *([f"First non-finite module: {module}"] if module else []),
         *filter(None, [explanation]),
         *advice,
-        f"Last good checkpoint: {checkpoint or 'none'}"
-        + (" (the weights that this run started from)" if at_start else ""),
+        f"Last good checkpoint: {checkpoint or 'none'}{remark}",
         *([f"To go on: {command_to_go_on(params, flags)}"] if has_steps_left else []),
         "When you ask for help, paste this:",
         *describe_run(params.values),

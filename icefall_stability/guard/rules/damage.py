@@ -33,6 +33,9 @@ SETTLING = 100
 """Updates on unfamiliar data without harm, after which it is accepted as a new corpus."""
 MIN_UPDATES_FOR_INPUT_TEST = 300
 """A shorter run may not have begun to use its audio, as a smoke test has not."""
+LONGEST_PLATEAU = 20_000
+"""Updates after which a run that still ignores its audio is stopped. It is ten times the warm-up
+of icefall's Zipformer."""
 
 
 class Finding(Enum):
@@ -80,6 +83,14 @@ def is_unchanged(recorded: Comparison) -> bool:
 def is_deaf(comparison: Comparison, updates: int) -> bool:
     """Whether the model ignores its audio, though it has had the time to learn from it."""
     return comparison.ignores_input and updates >= MIN_UPDATES_FOR_INPUT_TEST
+
+
+def is_stuck(comparison: Comparison, updates: int, last_audit: int) -> bool:
+    """Whether the model ignores its audio at the first audit after the longest plateau.
+
+    Later audits do not ask, so a user who expects a longer one can resume the run.
+    """
+    return comparison.ignores_input and last_audit < LONGEST_PLATEAU <= updates
 
 
 def has_learnt_little(comparison: Comparison) -> bool:
