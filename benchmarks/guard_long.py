@@ -25,13 +25,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20_000, help="before the first fault")
     parser.add_argument("--cuts", type=int, default=64, help="in a batch")
+    parser.add_argument("--width", type=int, default=32, help="of the hidden layer")
     args = parser.parse_args()
     steps = args.steps
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     task, events, audits = Regression(random.Random(0)), [], []
-    model, audit = task.model(), Monitor.examine
+    model, audit = task.model(args.width), Monitor.examine
 
     def timed(*args, **options):
         start = time.process_time()
@@ -52,9 +53,10 @@ def main():
         random.seed(0)
         start = time.process_time()
         train(steps)
-        share = sum(audits) / (time.process_time() - start)
+        seconds = time.process_time() - start
         incidents = sum(event.level >= logging.WARNING for event in events)
-        print(f"{steps} steps: {len(audits)} audits took {share:.2%}; {incidents} incidents")
+        print(f"{steps} steps of {1000 * seconds / steps:.1f} ms, with {incidents} incidents")
+        print(f"{len(audits)} audits took {sum(audits) / seconds:.2%} of the time")
         for name, fault in FAULTS.items():
             events.clear()
             fault(model)

@@ -74,8 +74,8 @@ class Regression:
         self.inner, self.outer = torch.randn(8, 6) / 2, torch.randn(6, 1)
         self.noise = rng.uniform(0.05, 0.5)
 
-    def model(self):
-        return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+    def model(self, width=32):
+        return nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 1))
 
     def batch(self, number, hardness=1.0, size=BATCH):
         generator = torch.Generator().manual_seed(number)
