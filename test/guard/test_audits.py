@@ -229,9 +229,7 @@ def test_a_model_that_dies_young_is_not_hidden_by_a_loss_whose_weight_rises(rig)
 
 
 def with_shifted_text(model, batch):
-    batch = copy.deepcopy(batch)
-    shift_text(batch)
-    return ctc(model, batch)
+    return ctc(model, shift_text(copy.deepcopy(batch)))
 
 
 def test_a_long_run_that_never_uses_its_audio_is_stopped_once(rig, monkeypatch):

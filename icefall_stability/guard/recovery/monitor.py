@@ -180,7 +180,7 @@ class Monitor:
             return Failure(Cause.DEAF, from_the_start=not comparison.best_has_learnt)
         if finding in (Finding.DAMAGE, Finding.DAMAGE_BY_DATA):
             return self.damage_found(audit, can_wait=True)
-        if is_stuck:  # no snapshot is better, and nothing shows that the rate is the cause
+        if is_stuck:  # no snapshot is much better, and nothing shows that the rate is the cause
             return Failure(Cause.DEAF, stops=True)
 
         if state.is_damaged:
