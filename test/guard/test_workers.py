@@ -2,7 +2,9 @@
 
 import os
 import signal
+import struct
 import time
+import traceback
 from multiprocessing import resource_sharer
 
 import pytest
@@ -86,6 +88,76 @@ def test_a_dying_workers_socket_may_close_before_its_death_is_known(tmp_path, pe
     seen = train(tmp_path, sampler, dataset, persistent_workers=persistent)
     assert seen == [cut.id for cut in CUTS]
     assert "The loader was restarted" in (tmp_path / "stability/incidents.jsonl").read_text()
+
+
+class DiesOnce(Dataset):
+    """Its worker is killed just after ``last_deed``, which gets the locals of the worker's loop."""
+
+    def __init__(self, marker, last_deed):
+        super().__init__()
+        self.marker, self.last_deed = marker, last_deed
+
+    def __getitem__(self, cuts):
+        if cuts[0].id == "cut-8" and not self.marker.exists():
+            self.marker.touch()
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            self.last_deed(next(f for f in frames if f.f_code.co_name == "_worker_loop").f_locals)
+            time.sleep(0.5)  # the earlier batches are handed over, and a step may begin
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(cuts)
+
+
+def takes_the_lock(loop):
+    """As a worker does before each batch, to see whether its loader is done."""
+    loop["done_event"]._cond.acquire()
+
+
+def loses_a_worker_with_the_lock(exp_dir, in_a_step, options):
+    def during_step(batch):
+        if in_a_step and batch["cut"][0].id == "cut-0":
+            time.sleep(1.5)
+
+    sampler = SimpleCutSampler(CutSet(CUTS), max_cuts=2)
+    dataset = DiesOnce(exp_dir / "once", takes_the_lock)
+    seen = train(exp_dir, sampler, dataset, during_step, **options)
+    assert seen == [cut.id for cut in CUTS]
+
+
+@pytest.mark.parametrize(
+    ("in_a_step", "options"),
+    [
+        (True, {"multiprocessing_context": "fork"}),
+        (False, {"multiprocessing_context": "fork", "persistent_workers": True}),
+        (False, {"multiprocessing_context": "forkserver"}),  # no signal tells of the death
+    ],
+)
+def test_a_worker_may_die_with_the_loaders_lock(tmp_path, in_a_step, options):
+    assert exit_codes(start(loses_a_worker_with_the_lock, tmp_path, in_a_step, options)) == [0]
+    assert "The loader was restarted" in (tmp_path / "stability/incidents.jsonl").read_text()
+
+
+def writes_half_a_batch(loop):
+    loop["data_queue"]._wlock.acquire()
+    os.write(loop["data_queue"]._writer.fileno(), struct.pack("!i", 200) + bytes(100))
+
+
+def loses_a_worker_in_mid_write(exp_dir):
+    """torch's own pin-memory thread, for a simulated device to which nothing is pinned."""
+    always = property(lambda batches: True, lambda batches, value: None)
+    torch.utils.data.dataloader._MultiProcessingDataLoaderIter._pin_memory = always
+    for module in (torch.cuda, getattr(torch, "accelerator", torch.cuda)):
+        module.current_device = module.current_device_index = lambda: 0
+        module.set_device = module.set_device_index = lambda index: None
+    torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+
+    sampler = SimpleCutSampler(CutSet(CUTS), max_cuts=2)
+    dataset = DiesOnce(exp_dir / "once", writes_half_a_batch)
+    seen = train(exp_dir, sampler, dataset, multiprocessing_context="fork")
+    assert seen == [cut.id for cut in CUTS]
+
+
+def test_a_worker_may_die_while_the_pin_memory_thread_reads_its_batch(tmp_path):
+    assert exit_codes(start(loses_a_worker_in_mid_write, tmp_path)) == [0]
 
 
 def test_a_worker_that_always_dies_ends_the_run(tmp_path):

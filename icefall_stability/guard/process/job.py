@@ -18,6 +18,7 @@ from . import requeue
 from .deaths import DeathRecord
 from .signals import SIGNALS
 from .watchdog import Watchdog
+from .workers import SafeToShutDown
 
 T = TypeVar("T")
 
@@ -119,6 +120,7 @@ class Job:
 
     def _fetch(self, loader: Iterable[T], waiting: Phase, using: Phase) -> Iterator[T]:
         self._enter(waiting)
+        loader = SafeToShutDown(loader)
         for batch in SIGNALS.interruptible(loader) if self._acts else loader:
             self._enter(using)
             yield batch
