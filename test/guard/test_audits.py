@@ -345,6 +345,56 @@ def test_finish_refuses_unsound_weights_and_leaves_the_last_good_ones(run):
     assert run.dev_loss() < 0.1 and run.status()["state"] == "stopped"
 
 
+class RisingPenalty:
+    """A loss with a penalty on the output's offset, which CTC itself cannot see."""
+
+    weight = 0.1
+
+    def __call__(self, model, batch):
+        return ctc(model, batch)[0] * (1 + self.weight * model.out.bias.mean().item() ** 2)
+
+
+def train_until_only_the_verdict_sees_damage(run, batches, last_weight):
+    """The last step takes a snapshot of the damaged weights, which have just passed an audit."""
+    loss_fn = RisingPenalty()
+    for _ in batches:
+        if run.count == 90:
+            run.model.out.bias.data += 1
+        run.step(loss_fn=loss_fn)
+        if run.count == 100:
+            loss_fn.weight = last_weight
+
+
+@pytest.mark.parametrize("last_weight", [0.35, 4])
+def test_a_failed_verdict_does_not_go_back_to_the_same_weights(rig, last_weight):
+    run = rig(lr=1e-6, net=lambda: Net(norm=False))
+    run.params["num_epochs"] = 1
+    train_until_only_the_verdict_sees_damage(run, run.guard.batches(range(100)), last_weight)
+    assert [i["to_step"] for i in run.incidents("rollback")] == [50]
+    assert (run.params["batch_idx_train"], run.guard.base_lr) == (100, 1e-6)
+    assert abs(run.model.out.bias.mean()) < 0.1
+
+
+def test_weights_that_fail_the_verdict_are_not_offered_as_the_last_good_ones(rig):
+    run = rig(lr=1e-6, net=lambda: Net(norm=False))
+    train_until_only_the_verdict_sees_damage(run, range(100), last_weight=4)
+    with pytest.raises(TrainingAborted) as stop:
+        run.guard.finish()
+    saved = torch.load(stop.value.last_good_checkpoint, weights_only=False)
+    assert saved["batch_idx_train"] == 50
+    assert abs(saved["model"]["out.bias"].mean()) < 0.1
+
+
+def test_damage_after_the_last_step_costs_no_step(run):
+    run.params["num_epochs"] = 1
+    for _ in run.guard.batches(range(100)):
+        run.step()
+        if run.count == 100:
+            kill_layer(run)
+    assert [i["to_step"] for i in run.incidents("rollback")] == [100]
+    assert run.count == 100 and run.dev_loss() < 0.1
+
+
 def test_the_verdict_is_logged_once_and_is_no_incident(run, caplog):
     with caplog.at_level(logging.INFO):
         run.train_epochs(2, 25)

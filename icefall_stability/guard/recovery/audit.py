@@ -110,8 +110,8 @@ class Auditor:
         """The same for a snapshot's weights in place of the present ones. None if it is lost."""
         state = self._run.state
         with self._trying_other_weights():
-            own = self._measure_snapshot(snapshot)
-            best = self._measure_snapshot(state.best_snapshot) or state.best_losses
+            own = self._measure_snapshot(snapshot, thorough=True)
+            best = self._measure_snapshot(state.best_snapshot, thorough=True) or state.best_losses
         return None if own is None else self._against(own, best)
 
     def first_unfamiliar_cuts(self, comparison: Comparison) -> tuple[str, ...]:

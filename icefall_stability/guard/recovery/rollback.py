@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -82,7 +83,7 @@ class Recovery:
             return None
 
         try:
-            plan, content = (Plan(), None) if failure.stops else self._plan(failure)
+            plan, content = (Plan(), None) if failure.stops else self._plan(failure, is_end)
         except Unreadable as error:  # the snapshot is not lost, so none is chosen in its place
             logging.error(f"Stability guard: {error}")
             plan, content = Plan(obstacle=Obstacle.CANNOT_READ), None
@@ -139,11 +140,14 @@ class Recovery:
         run.emit(event)
         return True
 
-    def _plan(self, failure: Failure) -> tuple[Plan, dict[str, Any] | None]:
+    def _plan(self, failure: Failure, is_end: bool) -> tuple[Plan, dict[str, Any] | None]:
         """What to do, and the content of the snapshot for it. One that was saved with no audit gets
         one now. Lost and damaged ones are passed over, and the script's checkpoints stand in."""
         run, state = self._run, self._run.state
         candidates, has_stand_ins = list(state.snapshots), False
+        if is_end and candidates and candidates[-1].updates == state.progress.updates:
+            # It may hold the very weights that have failed, so its earlier audit does not count.
+            candidates[-1] = replace(candidates[-1], ratio=math.inf)
         while True:
             plan = rate.plan_rollback(
                 failure,
