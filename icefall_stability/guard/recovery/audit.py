@@ -164,7 +164,7 @@ class Auditor:
         )
 
     def _measure_snapshot(
-        self, snapshot: Snapshot | None, thorough: bool = False, training: bool = False
+        self, snapshot: Snapshot | None, thorough: bool, training: bool = False
     ) -> Losses | None:
         return self._measure(thorough, training) if self._load(snapshot) else None
 
